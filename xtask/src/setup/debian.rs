@@ -1,0 +1,73 @@
+//! Debian packages.
+
+use anyhow::{Result, bail};
+use xshell::{Shell, cmd};
+
+use super::{as_root, has_program};
+
+/// A package, and a program or absolute path by which another distribution's equivalent is recognised.
+pub type Package = (&'static str, &'static str);
+
+/// To compile the workspace.
+pub const BUILD: &[Package] = &[
+    ("gcc", "cc"),
+    ("pkg-config", "pkg-config"),
+    ("libclang-dev", "clang"),
+    ("libibverbs-dev", "/usr/include/infiniband/verbs.h"),
+    ("librdmacm-dev", "/usr/include/rdma/rdma_cma.h"),
+];
+
+/// To run a verbs program.
+pub const PROVIDERS: &[Package] = &[("ibverbs-providers", "/etc/libibverbs.d/mlx5.driver")];
+
+/// To boot the virtual machine.
+pub const VM: &[Package] = &[
+    ("qemu-system-x86", "qemu-system-x86_64"),
+    ("busybox-static", "busybox"),
+    ("kmod", "depmod"),
+    ("cpio", "cpio"),
+    ("xz-utils", "xz"),
+    ("iproute2", "rdma"),
+];
+
+/// Installs the packages of `groups` that are missing. Without apt, lists them.
+pub fn install(sh: &Shell, groups: &[&[Package]]) -> Result<()> {
+    let wanted = groups.concat();
+    if !has_program(sh, "apt-get") {
+        let missing: Vec<String> = wanted
+            .iter()
+            .filter(|(_, sign)| !has_program(sh, sign))
+            .map(|(name, sign)| format!("\n  {name} (for {sign})"))
+            .collect();
+        if !missing.is_empty() {
+            bail!("install this distribution's equivalents of these Debian packages:{}", missing.concat());
+        }
+        return Ok(());
+    }
+
+    let format = "${Package} ${db:Status-Status}\n";
+    let states = cmd!(sh, "dpkg-query --show --showformat {format}").read()?;
+    let is_installed = |name: &str| states.lines().any(|line| line.strip_suffix(" installed") == Some(name));
+    let missing: Vec<&str> =
+        wanted.iter().map(|(name, _)| *name).filter(|name| !is_installed(name)).collect();
+    if !missing.is_empty() {
+        eprintln!("xtask: installing Debian packages: {}", missing.join(" "));
+        update_lists(sh)?;
+        as_root(sh, "env")?
+            .args([
+                "DEBIAN_FRONTEND=noninteractive",
+                "apt-get",
+                "install",
+                "--yes",
+                "--no-install-recommends",
+            ])
+            .args(missing)
+            .run()?;
+    }
+    Ok(())
+}
+
+/// Refreshes apt's lists, which a fresh machine lacks and an old one has outlived.
+pub fn update_lists(sh: &Shell) -> Result<()> {
+    Ok(as_root(sh, "apt-get")?.arg("update").run()?)
+}
