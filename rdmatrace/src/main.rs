@@ -1,1 +1,27 @@
-fn main() {}
+//! The `rdmatrace` command.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+use rdmatrace::cli::Cli;
+use rdmatrace::output::human::plain;
+use rdmatrace::source::launch::NotStarted;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let cli = Cli::parse();
+    if cli.verbose {
+        env_logger::Builder::new().filter_module("rdmatrace", log::LevelFilter::Debug).init();
+    }
+    rdmatrace::command::run(cli).await.unwrap_or_else(|error| {
+        if let Some(usage) = error.downcast_ref::<clap::Error>() {
+            usage.exit();
+        }
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
+        let _ = writeln!(io::stderr(), "rdmatrace: {}", plain(&format!("{error:#}")));
+        error.downcast_ref::<NotStarted>().map_or(ExitCode::FAILURE, |NotStarted(status)| (*status).into())
+    })
+}

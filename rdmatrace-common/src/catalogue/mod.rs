@@ -1,0 +1,130 @@
+//! Every counter, declared once. All outputs and the reference page come from here.
+
+/// Declares the counters of one scope, as an enum whose order is their order in every table.
+///
+/// A row is `Variant, "name", Class, Unit, [uDAPL names], "help";`.
+macro_rules! counters {
+    ($(#[$doc:meta])* $name:ident in $scope:ident {
+        $($variant:ident, $text:literal, $class:ident, $unit:ident, [$($dapl:literal),*], $help:literal;)*
+    }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum $name {
+            $(#[doc = $help] $variant,)*
+        }
+
+        impl $name {
+            /// The number of counters in this scope.
+            pub const COUNT: usize = [$($text),*].len();
+        }
+
+        impl $crate::catalogue::Counter for $name {
+            const ALL: &'static [Self] = &[$(Self::$variant),*];
+            const DEFINITIONS: &'static [$crate::catalogue::Definition] = &[$($crate::catalogue::Definition {
+                name: $text,
+                scope: $crate::catalogue::Scope::$scope,
+                class: $crate::catalogue::Class::$class,
+                unit: $crate::catalogue::Unit::$unit,
+                dapl: &[$($dapl),*],
+                help: $help,
+            }),*];
+
+            fn index(self) -> usize {
+                self as usize
+            }
+
+            fn named(name: &str) -> Option<Self> {
+                match name {
+                    $($text => Some(Self::$variant),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+mod ep;
+mod evd;
+mod ia;
+
+pub use ep::{EpCounter, SrqCounter};
+pub use evd::EvdCounter;
+pub use ia::IaCounter;
+
+/// The kind of object that a counter belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// One process's use of one device.
+    Ia,
+    /// A queue pair.
+    Ep,
+    /// A shared receive queue.
+    Srq,
+    /// A completion queue.
+    Evd,
+    /// A port of a device, shared by all its users.
+    Port,
+}
+
+/// How a value behaves over time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// Only rises. A window shows its difference.
+    Counter,
+    /// A present amount.
+    Level,
+    /// The greatest that a level has been since counting began.
+    HighWater,
+}
+
+/// What a value is an amount of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unit {
+    /// Calls, requests, objects or events.
+    Count,
+    /// Bytes.
+    Bytes,
+}
+
+/// One row of the catalogue.
+#[derive(Clone, Copy, Debug)]
+pub struct Definition {
+    /// The name in every output.
+    pub name: &'static str,
+    /// The kind of object that has it.
+    pub scope: Scope,
+    /// How it behaves over time.
+    pub class: Class,
+    /// What it is an amount of.
+    pub unit: Unit,
+    /// The names that uDAPL has for it.
+    pub dapl: &'static [&'static str],
+    /// What it counts, in a sentence.
+    pub help: &'static str,
+}
+
+/// The counters of one scope.
+pub trait Counter: Copy + 'static {
+    /// Each counter, in table order.
+    const ALL: &'static [Self];
+    /// Their definitions, in the same order.
+    const DEFINITIONS: &'static [Definition];
+
+    /// This counter's place in a table.
+    fn index(self) -> usize;
+
+    /// The counter called `name`.
+    fn named(name: &str) -> Option<Self>;
+
+    /// This counter's row of the catalogue.
+    fn definition(self) -> &'static Definition {
+        &Self::DEFINITIONS[self.index()]
+    }
+}
+
+/// The whole catalogue.
+pub fn definitions() -> impl Iterator<Item = &'static Definition> {
+    [IaCounter::DEFINITIONS, EpCounter::DEFINITIONS, SrqCounter::DEFINITIONS, EvdCounter::DEFINITIONS]
+        .into_iter()
+        .flatten()
+}

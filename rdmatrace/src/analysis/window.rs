@@ -1,0 +1,208 @@
+//! Builds the report of a window from the worlds at its two ends.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rdmatrace_common::buckets::LATENCY;
+
+use super::State;
+use crate::model::*;
+
+/// The report of the window from `state`'s baseline to its latest frame.
+pub fn report(state: &State) -> Report {
+    let State { origin, world, previous, baseline, .. } = state;
+    let seconds = |from: &World| world.time_ns.saturating_sub(from.time_ns) as f64 / 1e9;
+    let mut ias = ias(state);
+    let mut processes: BTreeMap<Id, ProcessReport> =
+        world.processes.iter().map(|(id, process)| (*id, process_report(origin, process))).collect();
+    for ia in world.ias.values() {
+        if let (Some(process), Some(report)) = (processes.get_mut(&ia.process), ias.remove(&ia.id)) {
+            process.ias.push(report);
+        }
+    }
+    Report {
+        format: REPORT_FORMAT,
+        version: REPORT_VERSION,
+        engine: origin.engine,
+        host: origin.host.clone(),
+        kernel: origin.kernel.clone(),
+        tracer: origin.tracer.clone(),
+        started_unix_ns: origin.started_unix_ns,
+        from_s: baseline.time_ns as f64 / 1e9,
+        elapsed_s: seconds(baseline),
+        recent_s: seconds(previous),
+        recent_cost_ns: gained(world.health.cost_ns, previous.health.cost_ns),
+        findings: state.findings(),
+        processes: processes.into_values().collect(),
+        ports: world.ports.values().map(|port| port_report(state, port, seconds(baseline))).collect(),
+        events: state.events.iter().cloned().collect(),
+        events_omitted: state.events_omitted,
+        health: world.health.clone(),
+    }
+}
+
+/// An IA's objects summed, the folded ones too.
+#[derive(Clone, Copy)]
+struct Totals {
+    eps: EpValues,
+    evds: EvdValues,
+    srqs: SrqValues,
+}
+
+impl Totals {
+    const ZERO: Self = Self { eps: EpValues::ZERO, evds: EvdValues::ZERO, srqs: SrqValues::ZERO };
+
+    fn by_ia(world: &World) -> BTreeMap<Id, Self> {
+        let folded = |ia: &Ia| Self { eps: ia.folded, evds: ia.folded_evds, srqs: ia.folded_srqs };
+        let mut totals: BTreeMap<Id, Self> = world.ias.iter().map(|(id, ia)| (*id, folded(ia))).collect();
+        for ep in world.eps.values() {
+            let counters =
+                world.activity.get(&ep.id).map_or(&EpValues::UNKNOWN, |activity| &activity.counters);
+            totals.entry(ep.ia).and_modify(|total| total.eps.absorb(counters));
+        }
+        for evd in world.evds.values() {
+            totals.entry(evd.ia).and_modify(|total| total.evds.absorb(&evd.counters));
+        }
+        for srq in world.srqs.values() {
+            totals.entry(srq.ia).and_modify(|total| total.srqs.absorb(&srq.counters));
+        }
+        totals
+    }
+}
+
+/// What `now` gained since the object `id` of the table `then`, which may not have existed yet.
+fn gain<T, C: Counter, const N: usize>(
+    now: &Values<C, N>,
+    then: &Table<T>,
+    id: Id,
+    counters: fn(&T) -> &Values<C, N>,
+) -> Values<C, N> {
+    then.get(&id).map_or(*now, |object| now.since(counters(object)))
+}
+
+fn ias(state: &State) -> BTreeMap<Id, IaReport> {
+    let State { world, previous, baseline, .. } = state;
+    let [now, before, start] = [world, previous, baseline].map(Totals::by_ia);
+    let report = |ia: &Ia| {
+        let [now, before, start] =
+            [&now, &before, &start].map(|totals| totals.get(&ia.id).unwrap_or(&Totals::ZERO));
+        IaReport {
+            id: ia.id,
+            device: ia.device.clone(),
+            provider: ia.provider.clone(),
+            counters: gain(&ia.counters, &baseline.ias, ia.id, |ia| &ia.counters),
+            recent: gain(&ia.counters, &previous.ias, ia.id, |ia| &ia.counters),
+            totals: now.eps.since(&start.eps),
+            evd_totals: now.evds.since(&start.evds),
+            srq_totals: now.srqs.since(&start.srqs),
+            recent_totals: now.eps.since(&before.eps),
+            recent_evd_totals: now.evds.since(&before.evds),
+            ..IaReport::default()
+        }
+    };
+    let mut ias: BTreeMap<Id, IaReport> = world.ias.iter().map(|(id, ia)| (*id, report(ia))).collect();
+    for ep in world.eps.values() {
+        ias.entry(ep.ia).and_modify(|ia| ia.eps.push(ep_report(state, ep)));
+    }
+    for evd in world.evds.values() {
+        let [counters, recent] =
+            [baseline, previous].map(|then| gain(&evd.counters, &then.evds, evd.id, |evd| &evd.counters));
+        let report =
+            EvdReport { id: evd.id, number: evd.number, size: evd.size, life: evd.life, counters, recent };
+        ias.entry(evd.ia).and_modify(|ia| ia.evds.push(report));
+    }
+    for srq in world.srqs.values() {
+        let [counters, recent] =
+            [baseline, previous].map(|then| gain(&srq.counters, &then.srqs, srq.id, |srq| &srq.counters));
+        let report = SrqReport { id: srq.id, number: srq.number, life: srq.life, counters, recent };
+        ias.entry(srq.ia).and_modify(|ia| ia.srqs.push(report));
+    }
+    ias
+}
+
+fn process_report(origin: &Origin, process: &Process) -> ProcessReport {
+    ProcessReport {
+        id: process.id,
+        host: origin.host.clone(),
+        pid: process.pid,
+        comm: process.comm.clone(),
+        exited: process.exited_ns.is_some(),
+        verbs_library: process.surroundings.as_ref().and_then(|around| around.verbs_library.clone()),
+        ias: Vec::new(),
+    }
+}
+
+fn ep_report(state: &State, ep: &Arc<Ep>) -> EpReport {
+    let Some(now) = state.world.activity.get(&ep.id) else {
+        return EpReport { ep: Arc::clone(ep), ..EpReport::default() };
+    };
+    let [counters, recent] = [&state.baseline, &state.previous]
+        .map(|then| gain(&now.counters, &then.activity, ep.id, |activity| &activity.counters));
+    let [start, before] = [&state.baseline, &state.previous].map(|then| then.activity.get(&ep.id));
+    let [packets, recent_packets] =
+        [start, before].map(|then| packets(now.packets, then.and_then(|then| then.packets)));
+    let latencies = |kinds: &BTreeMap<Timed, Latency>| {
+        let earlier = |kind| start.and_then(|start| start.latency.as_ref()?.get(kind));
+        kinds
+            .iter()
+            .filter_map(|(kind, now)| Some((*kind, latency(now, earlier(kind), state.baseline.time_ns)?)))
+            .collect()
+    };
+    let exited = || state.world.processes.get(&state.world.ias.get(&ep.ia)?.process)?.exited_ns;
+    let until_ns = ep.life.destroyed_ns.or_else(exited).unwrap_or(state.world.time_ns);
+    EpReport {
+        ep: Arc::clone(ep),
+        counters,
+        recent,
+        packets,
+        recent_packets,
+        latency: now.latency.as_ref().map(latencies),
+        sizes: ep
+            .visible
+            .then(|| start.map_or_else(|| now.sizes.clone(), |start| now.sizes.since(&start.sizes))),
+        oldest_age_ns: now.oldest_ns.map(|posted_ns| until_ns.saturating_sub(posted_ns)),
+        waiting: now.waiting,
+        trouble: now.trouble.clone(),
+    }
+}
+
+fn packets(now: Option<Packets>, then: Option<Packets>) -> Packets {
+    let (now, then) = (now.unwrap_or_default(), then.unwrap_or_default());
+    Packets { tx: gained(now.tx, then.tx), rx: gained(now.rx, then.rx), ..now }
+}
+
+fn latency(now: &Latency, start: Option<&Latency>, from_ns: u64) -> Option<LatencyReport> {
+    let buckets = start.map_or_else(|| now.buckets.clone(), |start| now.buckets.since(&start.buckets));
+    let min_ns = now.min_ns.max(*buckets.buckets(LATENCY).next()?.0.start());
+    let max_ns = now.max_ns.min(*buckets.buckets(LATENCY).next_back()?.0.end()).max(min_ns);
+    let count = buckets.total();
+    let total_ns = now.total_ns.saturating_sub(start.map_or(0, |start| start.total_ns));
+    let elapsed_ns = now.last_ns.saturating_sub(now.first_ns.max(from_ns));
+    Some(LatencyReport {
+        count,
+        min_ns,
+        max_ns,
+        mean_ns: total_ns.checked_div(count)?,
+        p50_ns: buckets.quantile(LATENCY, 0.5, &(min_ns..=max_ns))?,
+        p99_ns: buckets.quantile(LATENCY, 0.99, &(min_ns..=max_ns))?,
+        total_ns,
+        elapsed_ns,
+        elapsed_per_op_ns: (!now.sampled).then(|| elapsed_ns / count),
+        sampled: now.sampled,
+        buckets,
+    })
+}
+
+fn port_report(state: &State, now: &Port, elapsed_s: f64) -> PortReport {
+    let [port, recent] = [&state.baseline, &state.previous]
+        .map(|then| then.ports.get(&now.id).map_or_else(|| now.clone(), |then| now.since(then)));
+    let capacity_bits = now.rate_bits_per_s.map(|rate| rate as f64 * elapsed_s).filter(|bits| *bits > 0.0);
+    let share = |bytes: Option<u64>| Some(bytes? as f64 * 8.0 / capacity_bits?);
+    PortReport {
+        host: state.origin.host.clone(),
+        tx_utilisation: share(port.tx_bytes),
+        rx_utilisation: share(port.rx_bytes),
+        port,
+        recent,
+    }
+}

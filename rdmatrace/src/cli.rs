@@ -1,0 +1,87 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::command;
+use crate::model::{Engine, Severity};
+
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
+const LONGEST_TIME: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+/// Shows what a running RDMA verbs program is doing, and names the cause when it fails.
+///
+/// With no subcommand it shows the dashboard, or `stat` lines when the output is not a terminal.
+#[derive(Debug, Parser)]
+#[command(name = "rdmatrace", version, args_conflicts_with_subcommands = true, max_term_width = 100)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub subcommand: Option<Command>,
+    #[command(flatten)]
+    pub live: LiveArgs,
+    /// Log what the tracer and its eBPF programs do, on standard error
+    #[arg(short, long, global = true)]
+    pub verbose: bool,
+}
+
+/// The subcommands.
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Print a line per interval, then the final report
+    Stat(command::stat::StatArgs),
+    /// Make RDMA traffic and faults on demand
+    #[command(disable_help_flag = true)]
+    Gen(command::generate::GenArgs),
+}
+
+/// What every live command takes.
+#[derive(Clone, Debug, Args)]
+pub struct LiveArgs {
+    /// Trace this running process; may be repeated [default: every RDMA user on the host]
+    #[arg(short, long = "pid", value_name = "N", value_delimiter = ',', conflicts_with = "command")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    pub pids: Vec<u32>,
+    /// How to watch the data path [default: probe with a target, else passive]
+    #[arg(long)]
+    pub engine: Option<Engine>,
+    /// The time between samples, such as 500ms, 2m or bare seconds
+    #[arg(short, long, value_name = "TIME", default_value = "1s", value_parser = parse_interval)]
+    pub interval: Duration,
+    /// Stop after this long; the targets run on
+    #[arg(short, long, value_name = "TIME", value_parser = parse_time)]
+    pub duration: Option<Duration>,
+    /// Write the final report to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub json: Option<PathBuf>,
+    /// Create this file once counting has begun
+    #[arg(long, value_name = "FILE")]
+    pub ready_file: Option<PathBuf>,
+    /// Read ports from this folder in place of /sys
+    #[arg(long, value_name = "DIR", default_value = "/sys")]
+    pub sysfs_root: PathBuf,
+    /// Exit with status 3 if a finding this grave arose
+    #[arg(long, value_name = "SEVERITY")]
+    pub fail_on: Option<Severity>,
+    /// Launch this command and trace it, with its children, from its first request
+    #[arg(last = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
+}
+
+/// A length of time with a unit, or in bare seconds.
+pub fn parse_time(text: &str) -> Result<Duration, String> {
+    let time = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    };
+    time.filter(|time| *time <= LONGEST_TIME)
+        .ok_or_else(|| "expected a time of at most 10 years, such as 500ms, 2m or 1.5 (seconds)".to_owned())
+}
+
+fn parse_interval(text: &str) -> Result<Duration, String> {
+    Some(parse_time(text)?)
+        .filter(|interval| *interval >= SHORTEST_INTERVAL)
+        .ok_or_else(|| format!("the shortest interval is {SHORTEST_INTERVAL:?}"))
+}

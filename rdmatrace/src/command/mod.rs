@@ -1,0 +1,20 @@
+//! One module per subcommand: the only code that wires the layers together.
+
+pub mod generate;
+pub mod live;
+pub mod stat;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::cli::{Cli, Command};
+
+/// Does what the command line asks.
+pub async fn run(cli: Cli) -> Result<ExitCode> {
+    match cli.subcommand {
+        None => stat::run(cli.live.into()).await,
+        Some(Command::Stat(args)) => stat::run(args).await,
+        Some(Command::Gen(args)) => generate::run(&args),
+    }
+}

@@ -1,0 +1,8 @@
+//! The tracer behind the `rdmatrace` command. Data flows one way: sources, frames, analysis, outputs.
+
+pub mod analysis;
+pub mod cli;
+pub mod command;
+pub mod model;
+pub mod output;
+pub mod source;

@@ -1,0 +1,77 @@
+//! Things that happened at one moment.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Errno, Id, QpState, Status};
+
+/// Whom an event or a finding is about, as far as is known.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Subject {
+    pub pid: Option<u32>,
+    pub device: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<u8>,
+    pub qp_num: Option<u32>,
+    /// The id of the narrowest object concerned: an EP, EVD, SRQ, IA, port or process.
+    pub object: Option<Id>,
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let parts = [
+            self.pid.map(|pid| format!("pid {pid}")),
+            self.device.clone(),
+            self.port.map(|port| format!("port {port}")),
+            self.qp_num.map(|qp_num| format!("QP {qp_num}")),
+        ];
+        formatter.pad(&parts.into_iter().flatten().collect::<Vec<_>>().join(" "))
+    }
+}
+
+/// Something that happened at one moment.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Event {
+    pub time_ns: u64,
+    #[serde(flatten)]
+    pub subject: Subject,
+    #[serde(flatten)]
+    pub what: Happening,
+}
+
+/// What an event says. It displays as a short phrase.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Happening {
+    /// A process opened a device.
+    DeviceOpened,
+    /// A process that had used RDMA, or that was named, exited.
+    Exited,
+    /// A QP changed state; `asked` if by a call of the program.
+    QpState { from: QpState, to: QpState, asked: bool },
+    /// A QP's first completion with an error other than a flush.
+    CompletionError { status: Status },
+    /// A control call failed. `arguments` has what it was given, and the process's use of its limits at the time.
+    CallFailed { call: String, errno: Option<Errno>, arguments: BTreeMap<String, u64> },
+    /// A control call succeeded after the same call had failed on that IA.
+    CallRecovered { call: String },
+}
+
+impl fmt::Display for Happening {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::DeviceOpened => write!(formatter, "opened the device"),
+            Self::Exited => write!(formatter, "exited"),
+            Self::QpState { from, to, asked: true } => write!(formatter, "{from} -> {to}"),
+            Self::QpState { from, to, asked: false } => write!(formatter, "{from} -> {to}, by no call"),
+            Self::CompletionError { status } => write!(formatter, "completion with {status}"),
+            Self::CallFailed { call, errno: Some(errno), .. } => write!(formatter, "{call} failed: {errno}"),
+            Self::CallFailed { call, errno: None, .. } => write!(formatter, "{call} failed"),
+            Self::CallRecovered { call } => write!(formatter, "{call} succeeded again"),
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Frames, which carry what changed, and the world that they add up to.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Ep, EpActivity, Evd, Event, Health, Ia, Id, Port, Process, Region, Srq, Subject};
+
+/// How the data path is watched.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Engine {
+    /// Leave the target untouched: QPs and packet rates from the kernel
+    Passive,
+    /// Count every call with uprobes, at about a microsecond a call
+    #[default]
+    Probe,
+    /// Count every call with wrappers written into the target, at nanoseconds a call
+    Inline,
+}
+
+impl Engine {
+    /// Its name in every output.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Passive => "passive",
+            Self::Probe => "probe",
+            Self::Inline => "inline",
+        }
+    }
+}
+
+/// What holds for a whole stream of frames.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Origin {
+    pub host: String,
+    /// The kernel's release.
+    pub kernel: String,
+    /// The version of rdmatrace.
+    pub tracer: String,
+    pub engine: Engine,
+    /// When counting began by the host's wall clock, in nanoseconds since 1970.
+    pub started_unix_ns: u64,
+    /// The time between frames.
+    pub interval_ns: u64,
+}
+
+/// Objects by id. They are shared, so that a copy of a table is cheap and unchanged objects are known at a glance.
+pub type Table<T> = BTreeMap<Id, Arc<T>>;
+
+/// Declares `World` and `Frame` with the same kinds of object.
+macro_rules! tables {
+    ($($name:ident: $kind:ty,)*) => {
+        /// Everything known at one moment.
+        #[derive(Clone, Debug, Default, PartialEq)]
+        pub struct World {
+            pub time_ns: u64,
+            $(pub $name: Table<$kind>,)*
+            pub health: Health,
+        }
+
+        /// The cumulative values of the objects that changed, and the events since the frame before.
+        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+        #[serde(default)]
+        pub struct Frame {
+            pub time_ns: u64,
+            /// Whether it holds every object, and so needs no earlier frame.
+            #[serde(skip_serializing_if = "std::ops::Not::not")]
+            pub key: bool,
+            /// Whether it is the last of its run.
+            #[serde(skip_serializing_if = "std::ops::Not::not")]
+            pub last: bool,
+            $(#[serde(skip_serializing_if = "Vec::is_empty")] pub $name: Vec<Arc<$kind>>,)*
+            /// Objects that are no longer listed. Their counts have moved to their IA.
+            #[serde(skip_serializing_if = "Vec::is_empty")]
+            pub forgotten: Vec<Id>,
+            #[serde(skip_serializing_if = "Vec::is_empty")]
+            pub events: Vec<Event>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub health: Option<Health>,
+        }
+
+        impl World {
+            /// The frame, without events, that turns `earlier` into this world.
+            pub fn frame_since(&self, earlier: &Self) -> Frame {
+                let mut forgotten = Vec::new();
+                $(let $name = changes(&self.$name, &earlier.$name, &mut forgotten);)*
+                forgotten.sort_unstable();
+                forgotten.dedup();
+                let health = (self.health != earlier.health).then(|| self.health.clone());
+                Frame { time_ns: self.time_ns, $($name,)* forgotten, health, ..Frame::default() }
+            }
+
+            /// Takes in the next frame.
+            pub fn apply(&mut self, frame: &Frame) {
+                if frame.key {
+                    *self = Self::default();
+                }
+                self.time_ns = frame.time_ns;
+                for id in &frame.forgotten {
+                    $(self.$name.remove(id);)*
+                }
+                $(self.$name.extend(frame.$name.iter().map(|object| (object.id, Arc::clone(object))));)*
+                if let Some(health) = &frame.health {
+                    self.health = health.clone();
+                }
+            }
+        }
+    };
+}
+
+tables! {
+    processes: Process,
+    ias: Ia,
+    eps: Ep,
+    activity: EpActivity,
+    evds: Evd,
+    srqs: Srq,
+    regions: Region,
+    ports: Port,
+}
+
+/// The objects of `now` that differ from `earlier`. The ids that only `earlier` has go to `forgotten`.
+fn changes<T: PartialEq>(now: &Table<T>, earlier: &Table<T>, forgotten: &mut Vec<Id>) -> Vec<Arc<T>> {
+    let mut earlier = earlier.iter().peekable();
+    let mut changed = Vec::new();
+    for (id, object) in now {
+        while let Some((gone, _)) = earlier.next_if(|(old, _)| *old < id) {
+            forgotten.push(*gone);
+        }
+        let before = earlier.next_if(|(old, _)| *old == id);
+        if !before.is_some_and(|(_, before)| Arc::ptr_eq(before, object) || before == object) {
+            changed.push(Arc::clone(object));
+        }
+    }
+    forgotten.extend(earlier.map(|(id, _)| *id));
+    changed
+}
+
+impl World {
+    /// The frame, without events, that holds this whole world.
+    pub fn keyframe(&self) -> Frame {
+        Frame { key: true, ..self.frame_since(&Self::default()) }
+    }
+
+    /// Names the object `id` of any kind, with its process and device.
+    pub fn subject(&self, id: Id) -> Subject {
+        let ep = self.eps.get(&id);
+        let parent = ep.map(|ep| ep.ia).or_else(|| self.evds.get(&id).map(|evd| evd.ia));
+        let ia = self.ias.get(&parent.or_else(|| self.srqs.get(&id).map(|srq| srq.ia)).unwrap_or(id));
+        let port = self.ports.get(&id);
+        Subject {
+            pid: self.processes.get(&ia.map_or(id, |ia| ia.process)).and_then(|process| process.pid),
+            device: ia.map(|ia| ia.device.clone()).or_else(|| port.map(|port| port.device.clone())),
+            port: port.map(|port| port.port),
+            qp_num: ep.map(|ep| ep.qp_num),
+            object: Some(id),
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! Plain data that flows from the sources to the outputs. Nothing here does I/O or reads a clock.
+//!
+//! Every `_ns` field that names a moment is nanoseconds since counting began.
+
+mod ep;
+mod event;
+mod finding;
+mod frame;
+mod health;
+mod histogram;
+mod objects;
+mod port;
+mod report;
+mod values;
+mod verbs;
+
+pub use ep::*;
+pub use event::*;
+pub use finding::*;
+pub use frame::*;
+pub use health::*;
+pub use histogram::*;
+pub use objects::*;
+pub use port::*;
+pub use rdmatrace_common::catalogue::{Counter, EpCounter, EvdCounter, IaCounter, SrqCounter};
+pub use report::*;
+pub use values::*;
+pub use verbs::*;

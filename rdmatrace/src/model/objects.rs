@@ -1,0 +1,123 @@
+//! Processes, adapters, completion queues, shared receive queues and memory regions.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{EpValues, EvdValues, IaValues, SrqValues};
+
+/// Names one object for a whole run. Pids, QP numbers and addresses are reused; an id never is.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
+pub struct Id(pub u64);
+
+/// When an object existed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Life {
+    /// When it was created; null if we did not see that, so that its earlier past is unknown.
+    pub created_ns: Option<u64>,
+    /// When it was destroyed; null while it exists, and if its process exited first.
+    pub destroyed_ns: Option<u64>,
+}
+
+/// A process, or a module of the kernel that uses RDMA.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Process {
+    pub id: Id,
+    /// Its pid as the tracer sees it; null for a user in the kernel.
+    pub pid: Option<u32>,
+    /// Its name: text from outside.
+    pub comm: String,
+    /// Whether it was named by `--pid` or is the launched command itself, rather than one of its children.
+    pub named: bool,
+    /// When it exited.
+    pub exited_ns: Option<u64>,
+    /// What it has and may use; null where that could not be read.
+    pub surroundings: Option<Surroundings>,
+}
+
+/// What a process can reach and how much it may take, in its own namespaces.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Surroundings {
+    /// The file name of the libibverbs that it has loaded, which holds the version.
+    pub verbs_library: Option<String>,
+    /// Whether it can see a /dev/infiniband/uverbs node.
+    pub device_nodes: bool,
+    /// Whether it can see an active port.
+    pub active_port: bool,
+    /// Its soft RLIMIT_MEMLOCK; null if that is unlimited or CAP_IPC_LOCK lifts it.
+    pub memlock_limit_bytes: Option<u64>,
+    /// vm.max_map_count.
+    pub max_map_count: Option<u64>,
+    /// The communication libraries that it has loaded and that can bypass the verbs calls, by file name.
+    pub bypass_libraries: Vec<String>,
+}
+
+/// One process's use of one device, through any number of contexts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Ia {
+    pub id: Id,
+    pub process: Id,
+    /// The device's name, such as mlx5_0: text from outside.
+    pub device: String,
+    /// The file name of the provider library, which holds its version.
+    pub provider: Option<String>,
+    /// Whether the device was open before we watched, so that some objects and regions may be unknown.
+    pub late: bool,
+    /// Whether DEVX objects were created, whose traffic makes no verbs call.
+    pub devx: bool,
+    /// The most QPs that the device has, if the program asked while we watched.
+    pub max_qps: Option<u64>,
+    /// The most memory regions, likewise.
+    pub max_mrs: Option<u64>,
+    pub counters: IaValues,
+    /// The sum of the destroyed EPs that are no longer listed.
+    pub folded: EpValues,
+    /// The same for EVDs.
+    pub folded_evds: EvdValues,
+    /// The same for SRQs.
+    pub folded_srqs: SrqValues,
+}
+
+/// A completion queue.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Evd {
+    pub id: Id,
+    pub ia: Id,
+    /// Its number among its IA's completion queues, from 0 in the order of discovery.
+    pub number: u32,
+    /// How many completions it holds.
+    pub size: Option<u32>,
+    pub life: Life,
+    pub counters: EvdValues,
+}
+
+/// A shared receive queue.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Srq {
+    pub id: Id,
+    pub ia: Id,
+    /// Its number among its IA's shared receive queues, from 0 in the order of discovery.
+    pub number: u32,
+    pub life: Life,
+    pub counters: SrqValues,
+    /// The least and greatest capacity among the buffers posted, in bytes.
+    pub capacity_bytes: Option<(u32, u32)>,
+}
+
+/// A memory region whose registration we saw.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Region {
+    pub id: Id,
+    pub ia: Id,
+    pub life: Life,
+    /// The address by which requests name its first byte.
+    pub address: u64,
+    pub length: u64,
+    pub lkey: u32,
+    pub rkey: u32,
+    /// Its `ibv_access_flags`.
+    pub access: u32,
+    /// Whether it is a dma-buf, as GPU memory often is.
+    pub dmabuf: bool,
+}

@@ -1,0 +1,201 @@
+//! The report: one window of time, as the dashboard, the text and the JSON show it.
+//!
+//! Fields named `recent` hold the gain over the last interval, for rates. They are not in the JSON.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::{
+    Engine, Ep, EpValues, EvdValues, Event, Finding, Health, Histogram, IaValues, Id, Life, Packets, Port,
+    Request, SrqValues, Timed, Trouble, Values,
+};
+
+/// The value of `format` in every report.
+pub const REPORT_FORMAT: &str = "rdmatrace-report";
+/// The value of `version`.
+pub const REPORT_VERSION: u32 = 1;
+
+/// What happened over one window of time.
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
+pub struct Report {
+    pub format: &'static str,
+    pub version: u32,
+    pub engine: Engine,
+    pub host: String,
+    pub kernel: String,
+    /// The version of rdmatrace.
+    pub tracer: String,
+    /// When counting began, in nanoseconds since 1970. Every other moment is counted from there.
+    pub started_unix_ns: u64,
+    /// When the window began.
+    pub from_s: f64,
+    /// The length of the window.
+    pub elapsed_s: f64,
+    /// The length of the last interval.
+    #[serde(skip)]
+    pub recent_s: f64,
+    /// The estimated time that tracing added to the targets over the last interval.
+    #[serde(skip)]
+    pub recent_cost_ns: Option<u64>,
+    /// The gravest first, and among equals the earliest.
+    pub findings: Vec<Finding>,
+    pub processes: Vec<ProcessReport>,
+    pub ports: Vec<PortReport>,
+    /// The latest events of the window, oldest first.
+    pub events: Vec<Arc<Event>>,
+    /// How many earlier events of the window are left out.
+    pub events_omitted: u64,
+    pub health: Health,
+}
+
+impl Report {
+    /// Every IA, with its process.
+    pub fn ias(&self) -> impl Iterator<Item = (&ProcessReport, &IaReport)> {
+        self.processes.iter().flat_map(|process| process.ias.iter().map(move |ia| (process, ia)))
+    }
+
+    /// A gain over the last interval, per second.
+    pub fn rate(&self, recent: Option<u64>) -> Option<f64> {
+        recent.filter(|_| self.recent_s > 0.0).map(|gain| gain as f64 / self.recent_s)
+    }
+
+    /// The time that tracing added to the targets over the last interval, as a share of one core.
+    pub fn cost(&self) -> Option<f64> {
+        self.rate(self.recent_cost_ns).map(|ns_per_s| ns_per_s / 1e9)
+    }
+}
+
+/// One process.
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
+pub struct ProcessReport {
+    pub id: Id,
+    pub host: String,
+    /// Null for a user in the kernel.
+    pub pid: Option<u32>,
+    pub comm: String,
+    pub exited: bool,
+    /// The file name of its libibverbs.
+    pub verbs_library: Option<String>,
+    pub ias: Vec<IaReport>,
+}
+
+/// One process's use of one device.
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
+pub struct IaReport {
+    pub id: Id,
+    pub device: String,
+    /// The file name of the provider library.
+    pub provider: Option<String>,
+    /// The IA's own.
+    #[serde(serialize_with = "Values::serialize_all")]
+    pub counters: IaValues,
+    /// Its EPs summed, destroyed ones too.
+    #[serde(serialize_with = "Values::serialize_all")]
+    pub totals: EpValues,
+    /// Its EVDs summed, destroyed ones too.
+    #[serde(serialize_with = "Values::serialize_all")]
+    pub evd_totals: EvdValues,
+    /// Its SRQs summed, destroyed ones too.
+    #[serde(serialize_with = "Values::serialize_all")]
+    pub srq_totals: SrqValues,
+    #[serde(skip)]
+    pub recent: IaValues,
+    #[serde(skip)]
+    pub recent_totals: EpValues,
+    #[serde(skip)]
+    pub recent_evd_totals: EvdValues,
+    pub eps: Vec<EpReport>,
+    pub srqs: Vec<SrqReport>,
+    pub evds: Vec<EvdReport>,
+}
+
+/// One queue pair.
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
+pub struct EpReport {
+    #[serde(flatten)]
+    pub ep: Arc<Ep>,
+    #[serde(serialize_with = "Values::serialize_all")]
+    pub counters: EpValues,
+    #[serde(skip)]
+    pub recent: EpValues,
+    /// From the PSNs.
+    pub packets: Packets,
+    #[serde(skip)]
+    pub recent_packets: Packets,
+    /// By kind, for the kinds that completed; null where requests cannot be matched with completions.
+    pub latency: Option<BTreeMap<Timed, LatencyReport>>,
+    /// The sizes of its send-queue requests: bucket 0 is empty messages, and bucket N starts at 2^(N-1) bytes.
+    pub sizes: Option<Histogram>,
+    /// The age of the oldest request that is not retired.
+    pub oldest_age_ns: Option<u64>,
+    /// The oldest signaled request without a completion, once the queue has stood still for 50 ms.
+    pub waiting: Option<Request>,
+    /// What went wrong since counting began.
+    pub trouble: Option<Box<Trouble>>,
+}
+
+/// The times from post to polled completion of one kind of operation.
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
+pub struct LatencyReport {
+    pub count: u64,
+    /// Exact in a window that starts with counting; in a later one, the edge of a bucket.
+    pub min_ns: u64,
+    /// Likewise.
+    pub max_ns: u64,
+    pub mean_ns: u64,
+    pub p50_ns: u64,
+    pub p99_ns: u64,
+    pub total_ns: u64,
+    /// From the first post to the last completion.
+    pub elapsed_ns: u64,
+    /// That time per operation; null if only some were timed.
+    pub elapsed_per_op_ns: Option<u64>,
+    /// Whether only some of the requests were timed.
+    pub sampled: bool,
+    /// On the latency scale.
+    #[serde(skip)]
+    pub buckets: Histogram,
+}
+
+/// One shared receive queue.
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
+pub struct SrqReport {
+    pub id: Id,
+    pub number: u32,
+    pub life: Life,
+    #[serde(serialize_with = "Values::serialize_all")]
+    pub counters: SrqValues,
+    #[serde(skip)]
+    pub recent: SrqValues,
+}
+
+/// One completion queue.
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
+pub struct EvdReport {
+    pub id: Id,
+    pub number: u32,
+    pub size: Option<u32>,
+    pub life: Life,
+    #[serde(serialize_with = "Values::serialize_all")]
+    pub counters: EvdValues,
+    #[serde(skip)]
+    pub recent: EvdValues,
+}
+
+/// One port.
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
+pub struct PortReport {
+    pub host: String,
+    /// With its differences taken over the window.
+    #[serde(flatten)]
+    pub port: Port,
+    /// The share of the link's rate that sending used over the window, from 0 to 1.
+    pub tx_utilisation: Option<f64>,
+    /// The same for receiving.
+    pub rx_utilisation: Option<f64>,
+    #[serde(skip)]
+    pub recent: Port,
+}

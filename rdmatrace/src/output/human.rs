@@ -1,0 +1,74 @@
+//! Numbers and outside text, as people read them. An unknown value is a dash.
+
+/// What stands for an unknown value.
+pub const UNKNOWN: &str = "-";
+
+/// `text` with everything that could steer a terminal written as an escape.
+pub fn plain(text: &str) -> String {
+    let mut plain = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            '\'' | '"' | '\\' => plain.push(character),
+            _ => plain.extend(character.escape_debug()),
+        }
+    }
+    plain
+}
+
+/// `value` as `show` writes it, or a dash.
+pub fn or_dash<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
+    value.map_or_else(|| UNKNOWN.to_owned(), show)
+}
+
+/// Three significant digits and the unit that fits, each unit being `step` times the one before.
+fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
+    let mut unit = 0;
+    while value >= 999.5 && unit + 1 < units.len() {
+        value /= step;
+        unit += 1;
+    }
+    let whole = value >= 99.95 || (unit == 0 && value.fract() == 0.0);
+    let decimals = if whole { 0 } else { 1 + usize::from(value < 9.995) };
+    format!("{value:.decimals$}{}", units[unit])
+}
+
+/// A count or a rate in at most five columns, such as 1.23M.
+pub fn count(value: f64) -> String {
+    scaled(value, 1000.0, &["", "k", "M", "G", "T", "P", "E"])
+}
+
+/// An amount of memory or data, such as 4.00 KiB.
+pub fn bytes(value: u64) -> String {
+    scaled(value as f64, 1024.0, &[" B", " KiB", " MiB", " GiB", " TiB", " PiB", " EiB"])
+}
+
+/// A rate given in bytes per second, in bits as links are rated, such as 12.5 Gb/s.
+pub fn bandwidth(bytes_per_s: f64) -> String {
+    scaled(bytes_per_s * 8.0, 1000.0, &[" b/s", " kb/s", " Mb/s", " Gb/s", " Tb/s"])
+}
+
+/// A length of time, such as 1.50 µs.
+pub fn duration(ns: u64) -> String {
+    scaled(ns as f64, 1000.0, &[" ns", " µs", " ms", " s"])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_have_three_digits() {
+        assert_eq!(
+            [0.0, 7.0, 0.5, 999.0, 999.7, 12_345.0].map(count),
+            ["0", "7", "0.50", "999", "1.00k", "12.3k"]
+        );
+        assert_eq!([64, 4096, 1 << 30].map(bytes), ["64 B", "4.00 KiB", "1.00 GiB"]);
+        assert_eq!(bandwidth(12.5e9), "100 Gb/s");
+        assert_eq!([900, 1500, 3_600_000_000_000].map(duration), ["900 ns", "1.50 µs", "3600 s"]);
+    }
+
+    #[test]
+    fn outside_text_cannot_steer_a_terminal() {
+        assert_eq!(plain("a\x1b[2J\n\u{9b}\u{202e}é \"q\""), "a\\u{1b}[2J\\n\\u{9b}\\u{202e}é \"q\"");
+    }
+}

@@ -1,0 +1,4 @@
+//! Writes reports as text and as data.
+
+pub mod human;
+pub mod json;

@@ -1,0 +1,100 @@
+//! Finds the offsets of struct members in the kernel's BTF, which aya parses but does not expose.
+
+use std::{fs, io};
+
+use zerocopy::FromBytes;
+
+const HEADER_WORDS: usize = 6;
+const STRUCT: u32 = 4;
+const UNION: u32 = 5;
+
+/// The types of the kernel, and of the modules that were added.
+pub struct Btf {
+    /// The types of vmlinux and then of a module, as they lie in the files.
+    words: Vec<u32>,
+    names: Vec<u8>,
+    /// Where each type starts in `words`, by its id less one.
+    starts: Vec<u32>,
+}
+
+impl Btf {
+    /// The kernel's own types and, after them, those of `module`.
+    pub fn open(module: Option<&str>) -> io::Result<Self> {
+        let mut btf = Self { words: Vec::new(), names: Vec::new(), starts: Vec::new() };
+        for file in ["vmlinux"].into_iter().chain(module) {
+            btf.append(&fs::read(format!("/sys/kernel/btf/{file}"))?).ok_or(io::ErrorKind::InvalidData)?;
+        }
+        Ok(btf)
+    }
+
+    fn append(&mut self, file: &[u8]) -> Option<()> {
+        let ([_, header, types, types_len, names, names_len], _) =
+            <[u32; HEADER_WORDS]>::read_from_prefix(file).ok()?;
+        let section = |at: u32, len: u32| file.get(header as usize + at as usize..)?.get(..len as usize);
+        let mut at = self.words.len();
+        self.words
+            .extend(section(types, types_len)?.as_chunks().0.iter().map(|word| u32::from_ne_bytes(*word)));
+        self.names.extend(section(names, names_len)?);
+        while let Some(info) = self.words.get(at + 1) {
+            self.starts.push(at as u32);
+            let entries = *info as usize & 0xffff;
+            at += 3 + match info >> 24 & 0x1f {
+                1 | 14 | 17 => 1,
+                3 => 3,
+                STRUCT | UNION | 15 | 19 => 3 * entries,
+                6 | 13 => 2 * entries,
+                2 | 7..=12 | 16 | 18 => 0,
+                _ => return None,
+            };
+        }
+        Some(())
+    }
+
+    fn is_named(&self, offset: u32, name: &str) -> bool {
+        let rest = self.names.get(offset as usize..).and_then(|text| text.strip_prefix(name.as_bytes()));
+        rest.is_some_and(|rest| rest.first() == Some(&0))
+    }
+
+    /// The name, type id and bit offset of each member of the struct or union that starts at `start`.
+    fn members(&self, start: u32) -> Option<&[[u32; 3]]> {
+        let ([_, info, _], rest) = self.words.get(start as usize..)?.split_first_chunk()?;
+        rest.as_chunks()
+            .0
+            .get(..*info as usize & 0xffff)
+            .filter(|_| matches!(info >> 24 & 0x1f, STRUCT | UNION))
+    }
+
+    fn find(&self, start: u32, path: &[&str]) -> Option<u32> {
+        let (name, rest) = path.split_first()?;
+        self.members(start)?.iter().find_map(|&[member, type_id, bits]| {
+            let inner = |path| self.find(*self.starts.get((type_id as usize).checked_sub(1)?)?, path);
+            let within = match member {
+                0 => inner(path)?,
+                _ if !self.is_named(member, name) => return None,
+                _ if rest.is_empty() => 0,
+                _ => inner(rest)?,
+            };
+            Some((bits & 0xff_ffff) / 8 + within)
+        })
+    }
+
+    /// The byte offset of a member in the struct `name`. `path` leads to it through embedded structs.
+    pub fn offset(&self, name: &str, path: &[&str]) -> Option<u32> {
+        let named = |start: &&u32| self.is_named(self.words[**start as usize], name);
+        self.starts.iter().rev().filter(named).find_map(|start| self.find(*start, path))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn offsets_of_the_kernels_fixed_abi_are_found() {
+        let btf = Btf::open(None).unwrap();
+        assert_eq!(btf.offset("timespec64", &["tv_nsec"]), Some(8));
+        assert_eq!(btf.offset("perf_event_attr", &["config1"]), Some(56));
+        assert_eq!(btf.offset("itimerspec64", &["it_value", "tv_nsec"]), Some(24));
+        assert_eq!(btf.offset("timespec64", &["tv"]), None);
+    }
+}

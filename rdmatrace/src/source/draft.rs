@@ -1,0 +1,231 @@
+//! The world that the sources write into between two frames.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use rdmatrace_common::catalogue::Class;
+
+use crate::model::*;
+
+/// How many destroyed EPs stay listed. The same number of EVDs and SRQs do.
+const DESTROYED_KEPT: usize = 10_000;
+/// How many deregistered regions stay known, to explain a request that still uses one.
+const REGIONS_KEPT: usize = 1_000;
+/// How many exited processes stay listed.
+const EXITED_KEPT: usize = 1_000;
+/// The most events in one frame.
+const EVENTS_PER_FRAME: usize = 50_000;
+
+/// The monotonic clock, which the kernel's probes read too.
+pub fn monotonic_ns() -> u64 {
+    let now = nix::time::ClockId::CLOCK_MONOTONIC.now().expect("Linux has a monotonic clock");
+    std::time::Duration::from(now).as_nanos() as u64
+}
+
+/// The object `id` of `table`, to change.
+pub fn edit<T: Clone>(table: &mut Table<T>, id: Id) -> Option<&mut T> {
+    table.get_mut(&id).map(Arc::make_mut)
+}
+
+/// The present world, with the means to name, add and retire its objects.
+#[derive(Debug, Default)]
+pub struct Draft {
+    pub world: World,
+    /// What a new IA starts with: zero for each counter that some source counts, and unknown for the rest.
+    pub blank_ia: IaValues,
+    /// The same for a new EP.
+    pub blank_ep: EpValues,
+    /// The same for a new EVD.
+    pub blank_evd: EvdValues,
+    /// The same for a new SRQ.
+    pub blank_srq: SrqValues,
+    /// When counting began, on the monotonic clock.
+    pub start_ns: u64,
+    published: World,
+    events: Vec<Event>,
+    events_dropped: u64,
+    last_id: u64,
+    live_processes: HashMap<u32, Id>,
+    ias: HashMap<(Id, String), Id>,
+    /// The latest EP to bear each number, destroyed or not.
+    eps: HashMap<(Id, u32), Id>,
+    /// What has ended, oldest first: EPs, EVDs, SRQs, regions and processes.
+    ended: [VecDeque<Id>; 5],
+}
+
+impl Draft {
+    /// An id that was never used.
+    pub fn new_id(&mut self) -> Id {
+        self.last_id += 1;
+        Id(self.last_id)
+    }
+
+    /// A reading of the monotonic clock, as time since counting began.
+    pub fn moment(&self, monotonic_ns: u64) -> u64 {
+        monotonic_ns.saturating_sub(self.start_ns)
+    }
+
+    /// The time since counting began.
+    pub fn now(&self) -> u64 {
+        self.moment(monotonic_ns())
+    }
+
+    /// Records an event about the object `id`.
+    pub fn event(&mut self, time_ns: u64, id: Id, what: Happening) {
+        if self.events.len() < EVENTS_PER_FRAME {
+            self.events.push(Event { time_ns, subject: self.world.subject(id), what });
+        } else {
+            self.events_dropped += 1;
+            let detail =
+                format!("{} events came too fast to list; the counters include them", self.events_dropped);
+            self.world.health.note("events-dropped", detail);
+        }
+    }
+
+    /// Lists a process, under a new id.
+    pub fn add_process(&mut self, process: Process) -> Id {
+        let id = self.new_id();
+        self.live_processes.extend(process.pid.map(|pid| (pid, id)));
+        self.world.processes.insert(id, Arc::new(Process { id, ..process }));
+        id
+    }
+
+    /// The listed process that has `pid` now.
+    pub fn process(&self, pid: u32) -> Option<Id> {
+        self.live_processes.get(&pid).copied()
+    }
+
+    /// The IA of `process` on `device`, which is listed if it is new.
+    pub fn ia(&mut self, process: Id, device: &str) -> Id {
+        let key = (process, device.to_owned());
+        if let Some(id) = self.ias.get(&key) {
+            return *id;
+        }
+        let id = self.new_id();
+        let ia = Ia {
+            id,
+            process,
+            device: device.to_owned(),
+            counters: self.blank_ia,
+            folded: self.blank_ep,
+            folded_evds: self.blank_evd,
+            folded_srqs: self.blank_srq,
+            ..Ia::default()
+        };
+        self.world.ias.insert(id, Arc::new(ia));
+        self.ias.insert(key, id);
+        id
+    }
+
+    /// Adds to a counter of an IA.
+    pub fn count(&mut self, ia: Id, counter: IaCounter, amount: u64) {
+        if let Some(ia) = edit(&mut self.world.ias, ia) {
+            ia.counters.add(counter, amount);
+        }
+    }
+
+    /// Lists an EP, under a new id and with blank activity.
+    pub fn add_ep(&mut self, ep: Ep) -> Id {
+        let id = self.new_id();
+        self.eps.insert((ep.ia, ep.qp_num), id);
+        let latency = ep.visible.then(Default::default);
+        let activity = EpActivity { id, counters: self.blank_ep, latency, ..EpActivity::default() };
+        self.world.activity.insert(id, Arc::new(activity));
+        self.world.eps.insert(id, Arc::new(Ep { id, ..ep }));
+        id
+    }
+
+    /// The latest EP of `ia` to bear `qp_num`, which may have been destroyed.
+    pub fn ep(&self, ia: Id, qp_num: u32) -> Option<&Ep> {
+        self.world.eps.get(self.eps.get(&(ia, qp_num))?).map(Arc::as_ref)
+    }
+
+    /// Moves an EP to `state`, with an event if that is a change.
+    pub fn set_state(&mut self, time_ns: u64, id: Id, to: QpState, asked: bool) {
+        let Some(from) = self.world.eps.get(&id).map(|ep| ep.state).filter(|from| *from != to) else {
+            return;
+        };
+        if let Some(ep) = edit(&mut self.world.eps, id) {
+            ep.state = to;
+        }
+        if from != QpState::Unknown || asked {
+            self.event(time_ns, id, Happening::QpState { from, to, asked });
+        }
+    }
+
+    /// Marks an EP, EVD, SRQ or region as destroyed, or a process as exited. Only the first time counts.
+    pub fn end(&mut self, time_ns: u64, id: Id) {
+        let world = &mut self.world;
+        let moments = [
+            edit(&mut world.eps, id).map(|ep| &mut ep.life.destroyed_ns),
+            edit(&mut world.evds, id).map(|evd| &mut evd.life.destroyed_ns),
+            edit(&mut world.srqs, id).map(|srq| &mut srq.life.destroyed_ns),
+            edit(&mut world.regions, id).map(|region| &mut region.life.destroyed_ns),
+            edit(&mut world.processes, id).map(|process| &mut process.exited_ns),
+        ];
+        for (moment, ended) in moments.into_iter().zip(&mut self.ended) {
+            if let Some(moment @ None) = moment {
+                *moment = Some(time_ns);
+                ended.push_back(id);
+            }
+        }
+        if let Some(pid) = world.processes.get(&id).and_then(|process| process.pid)
+            && self.live_processes.get(&pid) == Some(&id)
+        {
+            self.live_processes.remove(&pid);
+            self.event(time_ns, id, Happening::Exited);
+        }
+    }
+
+    /// The frame of what changed since the last one. The sources must have read the final counts of whatever ended.
+    pub fn publish(&mut self) -> Frame {
+        self.forget_the_oldest();
+        self.world.time_ns = self.now();
+        let mut events = std::mem::take(&mut self.events);
+        events.sort_by_key(|event| event.time_ns);
+        let frame =
+            Frame { events, key: self.published.time_ns == 0, ..self.world.frame_since(&self.published) };
+        self.published = self.world.clone();
+        frame
+    }
+
+    fn forget_the_oldest(&mut self) {
+        let kept = [DESTROYED_KEPT, DESTROYED_KEPT, DESTROYED_KEPT, REGIONS_KEPT, EXITED_KEPT];
+        let oldest = |(ended, kept): (&mut VecDeque<Id>, usize)| {
+            ended.drain(..ended.len().saturating_sub(kept)).collect::<Vec<_>>()
+        };
+        for id in self.ended.iter_mut().zip(kept).flat_map(oldest).collect::<Vec<_>>() {
+            self.forget(id);
+        }
+    }
+
+    /// Stops listing an object. Its counts go to its IA; a process takes all that it had with it.
+    pub fn forget(&mut self, id: Id) {
+        let world = &mut self.world;
+        if let Some(ep) = world.eps.remove(&id) {
+            if self.eps.get(&(ep.ia, ep.qp_num)) == Some(&id) {
+                self.eps.remove(&(ep.ia, ep.qp_num));
+            }
+            if let (Some(activity), Some(ia)) = (world.activity.remove(&id), edit(&mut world.ias, ep.ia)) {
+                let mut counters = activity.counters;
+                let levels =
+                    EpCounter::ALL.iter().filter(|counter| counter.definition().class == Class::Level);
+                levels.for_each(|level| counters.set(*level, Some(0)));
+                ia.folded.absorb(&counters);
+            }
+        } else if let Some(evd) = world.evds.remove(&id) {
+            edit(&mut world.ias, evd.ia).into_iter().for_each(|ia| ia.folded_evds.absorb(&evd.counters));
+        } else if let Some(srq) = world.srqs.remove(&id) {
+            edit(&mut world.ias, srq.ia).into_iter().for_each(|ia| ia.folded_srqs.absorb(&srq.counters));
+        } else if world.regions.remove(&id).is_none() && world.processes.remove(&id).is_some() {
+            world.ias.retain(|_, ia| ia.process != id);
+            world.eps.retain(|_, ep| world.ias.contains_key(&ep.ia));
+            world.activity.retain(|id, _| world.eps.contains_key(id));
+            world.evds.retain(|_, evd| world.ias.contains_key(&evd.ia));
+            world.srqs.retain(|_, srq| world.ias.contains_key(&srq.ia));
+            world.regions.retain(|_, region| world.ias.contains_key(&region.ia));
+            self.ias.retain(|_, ia| world.ias.contains_key(ia));
+            self.eps.retain(|_, ep| world.eps.contains_key(ep));
+        }
+    }
+}

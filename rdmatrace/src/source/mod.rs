@@ -1,0 +1,19 @@
+//! Everything that reads the live system, and the sampler that turns it into frames.
+
+pub mod btf;
+pub mod caller;
+pub mod descriptor;
+pub mod draft;
+pub mod launch;
+pub mod sampler;
+pub mod surroundings;
+pub mod targets;
+
+use draft::Draft;
+use targets::Targets;
+
+/// Something that is read once per frame. One that cannot run says why in the draft's health, and the rest go on.
+pub trait Source {
+    /// Writes what it knows into `draft`. It must not wait for anything slow, except on the `last` frame.
+    fn sample(&mut self, draft: &mut Draft, targets: &mut Targets, last: bool);
+}

@@ -1,0 +1,134 @@
+//! Which processes are watched, and whether they still live.
+
+use std::collections::BTreeMap;
+use std::future;
+use std::os::fd::OwnedFd;
+use std::task::Poll;
+
+use anyhow::{Context, Result, bail};
+use procfs::process::Stat;
+use tokio::io::unix::AsyncFd;
+
+use super::draft::{Draft, edit};
+use super::{descriptor, surroundings};
+use crate::model::{Id, Process};
+
+/// How often a process's surroundings are read again while it has no device open.
+const SURROUNDINGS_PERIOD_NS: u64 = 5_000_000_000;
+
+/// Which processes a source may add when it meets them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// Every RDMA user on the host, the kernel's too.
+    Host,
+    /// Only the ones named.
+    Named,
+    /// The launched command and its descendants.
+    Launched,
+}
+
+struct Watched {
+    /// A handle on its /proc folder, which a later process with the same pid does not inherit.
+    proc: procfs::process::Process,
+    /// Readable once it has exited.
+    pidfd: AsyncFd<OwnedFd>,
+    surveyed_ns: u64,
+}
+
+/// The processes that are alive and listed.
+pub struct Targets {
+    pub scope: Scope,
+    watched: BTreeMap<Id, Watched>,
+}
+
+fn stat(pid: u32) -> Option<Stat> {
+    procfs::process::Process::new(pid as i32).ok()?.stat().ok()
+}
+
+impl Targets {
+    /// No process yet.
+    pub fn new(scope: Scope) -> Self {
+        Self { scope, watched: BTreeMap::new() }
+    }
+
+    /// Lists the process `pid`, if it is not listed yet.
+    pub fn add(&mut self, draft: &mut Draft, pid: u32, named: bool) -> Result<Id> {
+        if let Some(id) = draft.process(pid) {
+            return Ok(id);
+        }
+        let gone = || format!("there is no process with pid {pid}; find the right one with `ps` or `pgrep`");
+        let proc = procfs::process::Process::new(pid as i32).ok().with_context(gone)?;
+        let status = proc.status().ok().with_context(gone)?;
+        if status.tgid != proc.pid {
+            bail!("{pid} is a thread of process {0}; use --pid {0}", status.tgid);
+        } else if status.state.starts_with('Z') && status.threads == 1 {
+            bail!("process {pid} has already exited; give the pid of a running process");
+        } else if pid == std::process::id() {
+            bail!("{pid} is rdmatrace itself; give the pid of the program to trace");
+        }
+        let pidfd = descriptor::pidfd(pid)
+            .and_then(descriptor::watch)
+            .with_context(|| format!("cannot watch process {pid}"))?;
+        let id =
+            draft.add_process(Process { pid: Some(pid), comm: status.name, named, ..Process::default() });
+        self.watched.insert(id, Watched { proc, pidfd, surveyed_ns: 0 });
+        self.survey(draft, id);
+        Ok(id)
+    }
+
+    /// The process `pid` if it is one of ours, which lists it if the scope takes it in.
+    pub fn admit(&mut self, draft: &mut Draft, pid: u32) -> Option<Id> {
+        draft.process(pid).or_else(|| {
+            let mut ancestors = std::iter::successors(stat(pid), |child| stat(child.ppid as u32));
+            let ours = match self.scope {
+                Scope::Host => true,
+                Scope::Named => false,
+                Scope::Launched => ancestors.any(|process| process.ppid as u32 == std::process::id()),
+            };
+            ours.then(|| self.add(draft, pid, false).ok())?
+        })
+    }
+
+    /// Reads a process's name and surroundings anew.
+    pub fn survey(&mut self, draft: &mut Draft, id: Id) {
+        let now_ns = draft.now();
+        let (Some(watched), Some(process)) =
+            (self.watched.get_mut(&id), edit(&mut draft.world.processes, id))
+        else {
+            return;
+        };
+        watched.surveyed_ns = now_ns;
+        process.surroundings = surroundings::read(&watched.proc).or(process.surroundings.take());
+        if let Ok(stat) = watched.proc.stat() {
+            process.comm = stat.comm;
+        }
+    }
+
+    /// Surveys the processes that may still be starting up.
+    pub fn sample(&mut self, draft: &mut Draft) {
+        let is_due = |(id, watched): &(&Id, &Watched)| {
+            draft.now() > watched.surveyed_ns + SURROUNDINGS_PERIOD_NS
+                && draft.world.ias.values().all(|ia| ia.process != **id)
+        };
+        for id in self.watched.iter().filter(is_due).map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.survey(draft, id);
+        }
+    }
+
+    /// Whether no listed process is alive.
+    pub fn is_empty(&self) -> bool {
+        self.watched.is_empty()
+    }
+
+    /// Waits until a process has exited, and stops watching it.
+    pub async fn exit(&mut self) -> Id {
+        let exited = future::poll_fn(|context| {
+            let exited =
+                self.watched.iter().find(|(_, watched)| watched.pidfd.poll_read_ready(context).is_ready());
+            exited.map_or(Poll::Pending, |(id, _)| Poll::Ready(*id))
+        });
+        let id = exited.await;
+        self.watched.remove(&id);
+        id
+    }
+}
