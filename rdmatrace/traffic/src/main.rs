@@ -1,1 +1,65 @@
-fn main() {}
+//! `rdmatrace gen`: RDMA traffic and faults on demand.
+//!
+//! Each thread is a `requester` with a `peer`: a `responder` that the same thread drives, or that `listen` drives at
+//! the far end of a `wire`.
+
+mod cli;
+mod host;
+mod idle;
+mod ledger;
+mod listen;
+mod meter;
+mod payload;
+mod peer;
+mod protocol;
+mod requester;
+mod responder;
+mod run;
+mod stage;
+mod stream;
+mod verbs;
+mod wire;
+mod workload;
+
+use std::fs::File;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{CommandFactory, Parser, error::ErrorKind};
+
+use crate::cli::Cli;
+use crate::ledger::Ledger;
+use crate::stage::Stage;
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    if let Err(error) = cli.validate() {
+        Cli::command().error(ErrorKind::ValueValidation, error).exit();
+    }
+    match generate(&cli) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("rdmatrace gen: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn generate(cli: &Cli) -> Result<()> {
+    // Opened first, so that a bad path costs no run. An earlier ledger is kept until there is a new one.
+    let cannot_write =
+        || format!("cannot write the ledger {:?}", cli.ledger.as_deref().unwrap_or("".as_ref()));
+    let file = cli.ledger.as_ref().map(|path| File::options().create(true).append(true).open(path));
+    let file = file.transpose().with_context(cannot_write)?;
+    stage::catch_signals()?;
+
+    let (stage, ledger) = (Stage::default(), Ledger::new(file.is_some()));
+    stage.hold(cli.wait_before_setup.as_deref());
+    let outcome = match cli.listen {
+        _ if stage.is_aborted() => Ok(()),
+        Some(address) => listen::listen(cli, address, &stage, &ledger),
+        None => run::run(cli, &stage, &ledger),
+    };
+    let written = cli.ledger.as_ref().map_or(Ok(()), |path| ledger.write(File::create(path)?));
+    outcome.and(written.with_context(cannot_write))
+}
