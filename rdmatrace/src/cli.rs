@@ -32,6 +32,8 @@ pub struct Cli {
 pub enum Command {
     /// Print a line per interval, then the final report
     Stat(command::stat::StatArgs),
+    /// List every counter, with its meaning and its uDAPL name
+    Counters(command::counters::CountersArgs),
     /// Make RDMA traffic and faults on demand
     #[command(disable_help_flag = true)]
     Gen(command::generate::GenArgs),

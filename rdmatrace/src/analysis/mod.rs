@@ -1,5 +1,6 @@
 //! From frames to a report. Pure: no I/O and no clock, so a recording gives what the live run gave.
 
+mod totals;
 mod window;
 
 use std::collections::VecDeque;
@@ -55,5 +56,10 @@ impl State {
     /// The report of the present window.
     pub fn report(&self) -> Report {
         window::report(self)
+    }
+
+    /// The same without the lists of EPs, EVDs, SRQs and events, which cost most of the time.
+    pub fn summary(&self) -> Report {
+        window::summary(self)
     }
 }

@@ -6,13 +6,24 @@ use std::sync::Arc;
 use rdmatrace_common::buckets::LATENCY;
 
 use super::State;
+use super::totals::Totals;
 use crate::model::*;
 
 /// The report of the window from `state`'s baseline to its latest frame.
 pub fn report(state: &State) -> Report {
+    let mut ias = ias(state);
+    add_objects(state, &mut ias);
+    Report { events: state.events.iter().cloned().collect(), ..assemble(state, ias) }
+}
+
+/// The same without the lists of EPs, EVDs, SRQs and events.
+pub fn summary(state: &State) -> Report {
+    assemble(state, ias(state))
+}
+
+fn assemble(state: &State, mut ias: BTreeMap<Id, IaReport>) -> Report {
     let State { origin, world, previous, baseline, .. } = state;
     let seconds = |from: &World| world.time_ns.saturating_sub(from.time_ns) as f64 / 1e9;
-    let mut ias = ias(state);
     let mut processes: BTreeMap<Id, ProcessReport> =
         world.processes.iter().map(|(id, process)| (*id, process_report(origin, process))).collect();
     for ia in world.ias.values() {
@@ -35,38 +46,9 @@ pub fn report(state: &State) -> Report {
         findings: state.findings(),
         processes: processes.into_values().collect(),
         ports: world.ports.values().map(|port| port_report(state, port, seconds(baseline))).collect(),
-        events: state.events.iter().cloned().collect(),
+        events: Vec::new(),
         events_omitted: state.events_omitted,
         health: world.health.clone(),
-    }
-}
-
-/// An IA's objects summed, the folded ones too.
-#[derive(Clone, Copy)]
-struct Totals {
-    eps: EpValues,
-    evds: EvdValues,
-    srqs: SrqValues,
-}
-
-impl Totals {
-    const ZERO: Self = Self { eps: EpValues::ZERO, evds: EvdValues::ZERO, srqs: SrqValues::ZERO };
-
-    fn by_ia(world: &World) -> BTreeMap<Id, Self> {
-        let folded = |ia: &Ia| Self { eps: ia.folded, evds: ia.folded_evds, srqs: ia.folded_srqs };
-        let mut totals: BTreeMap<Id, Self> = world.ias.iter().map(|(id, ia)| (*id, folded(ia))).collect();
-        for ep in world.eps.values() {
-            let counters =
-                world.activity.get(&ep.id).map_or(&EpValues::UNKNOWN, |activity| &activity.counters);
-            totals.entry(ep.ia).and_modify(|total| total.eps.absorb(counters));
-        }
-        for evd in world.evds.values() {
-            totals.entry(evd.ia).and_modify(|total| total.evds.absorb(&evd.counters));
-        }
-        for srq in world.srqs.values() {
-            totals.entry(srq.ia).and_modify(|total| total.srqs.absorb(&srq.counters));
-        }
-        totals
     }
 }
 
@@ -85,7 +67,7 @@ fn ias(state: &State) -> BTreeMap<Id, IaReport> {
     let [now, before, start] = [world, previous, baseline].map(Totals::by_ia);
     let report = |ia: &Ia| {
         let [now, before, start] =
-            [&now, &before, &start].map(|totals| totals.get(&ia.id).unwrap_or(&Totals::ZERO));
+            [&now, &before, &start].map(|totals| totals.get(&ia.id).unwrap_or(&Totals::NONE));
         IaReport {
             id: ia.id,
             device: ia.device.clone(),
@@ -97,10 +79,19 @@ fn ias(state: &State) -> BTreeMap<Id, IaReport> {
             srq_totals: now.srqs.since(&start.srqs),
             recent_totals: now.eps.since(&before.eps),
             recent_evd_totals: now.evds.since(&before.evds),
+            send_windows: now.send_windows,
+            recv_depths: now.recv_depths,
+            packets: packets(Some(now.packets), Some(start.packets)),
+            recent_packets: packets(Some(now.packets), Some(before.packets)),
+            checks: now.checks(world, ia),
             ..IaReport::default()
         }
     };
-    let mut ias: BTreeMap<Id, IaReport> = world.ias.iter().map(|(id, ia)| (*id, report(ia))).collect();
+    world.ias.iter().map(|(id, ia)| (*id, report(ia))).collect()
+}
+
+fn add_objects(state: &State, ias: &mut BTreeMap<Id, IaReport>) {
+    let State { world, previous, baseline, .. } = state;
     for ep in world.eps.values() {
         ias.entry(ep.ia).and_modify(|ia| ia.eps.push(ep_report(state, ep)));
     }
@@ -117,7 +108,6 @@ fn ias(state: &State) -> BTreeMap<Id, IaReport> {
         let report = SrqReport { id: srq.id, number: srq.number, life: srq.life, counters, recent };
         ias.entry(srq.ia).and_modify(|ia| ia.srqs.push(report));
     }
-    ias
 }
 
 fn process_report(origin: &Origin, process: &Process) -> ProcessReport {
@@ -126,6 +116,7 @@ fn process_report(origin: &Origin, process: &Process) -> ProcessReport {
         host: origin.host.clone(),
         pid: process.pid,
         comm: process.comm.clone(),
+        named: process.named,
         exited: process.exited_ns.is_some(),
         verbs_library: process.surroundings.as_ref().and_then(|around| around.verbs_library.clone()),
         ias: Vec::new(),

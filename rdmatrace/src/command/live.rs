@@ -44,6 +44,18 @@ pub struct Ending {
     pub status: ExitCode,
 }
 
+impl Ending {
+    /// Says on standard error that a launched command was left running, if it was.
+    pub fn mention_running_command(&self) {
+        if let Some(Launched::Running { pid }) = self.launched {
+            let _ = writeln!(
+                std::io::stderr(),
+                "rdmatrace: the command is still running, untraced, as pid {pid}"
+            );
+        }
+    }
+}
+
 /// The error for a command line that clap's own rules cannot refuse. It exits with status 2.
 pub fn usage(message: &str) -> anyhow::Error {
     Cli::command().error(clap::error::ErrorKind::ArgumentConflict, message).into()

@@ -1,5 +1,6 @@
 //! One module per subcommand: the only code that wires the layers together.
 
+pub mod counters;
 pub mod generate;
 pub mod live;
 pub mod stat;
@@ -15,6 +16,7 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
     match cli.subcommand {
         None => stat::run(cli.live.into()).await,
         Some(Command::Stat(args)) => stat::run(args).await,
+        Some(Command::Counters(args)) => counters::run(&args),
         Some(Command::Gen(args)) => generate::run(&args),
     }
 }

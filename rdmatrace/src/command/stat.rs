@@ -1,32 +1,81 @@
 //! `rdmatrace stat`: a line per interval, then the final report.
 
-use std::io;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::live::Run;
+use super::live::{Run, Step};
 use crate::cli::LiveArgs;
-use crate::output;
+use crate::output::lines::Lines;
+use crate::output::{self, Format, Pattern};
 
 /// What `stat` takes.
 #[derive(Debug, clap::Args)]
 pub struct StatArgs {
+    /// Count each line from the one before, not from the start
+    #[arg(long)]
+    relative: bool,
+    /// How to write the report; only text has interval lines
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+    #[command(flatten)]
+    pattern: Pattern,
     #[command(flatten)]
     live: LiveArgs,
 }
 
 impl From<LiveArgs> for StatArgs {
     fn from(live: LiveArgs) -> Self {
-        Self { live }
+        Self { relative: false, format: Format::Text, pattern: Pattern::default(), live }
     }
 }
 
 /// Prints until the run ends.
 pub async fn run(args: StatArgs) -> Result<ExitCode> {
     let mut run = Run::start(&args.live, None).await?;
-    while run.next().await.is_some() {}
+    let mut lines = Lines::new(args.relative);
+    // Whatever becomes of the output, the run ends in order: it detaches, and writes the --json report.
+    let followed = follow(&args, &mut run, &mut lines).await;
     let ending = run.finish().await?;
-    output::json::write(&mut io::stdout(), &ending.report)?;
-    Ok(ending.status)
+    let printed = followed.and_then(|()| {
+        if args.format == Format::Text {
+            lines.write_final(&mut io::stdout(), &ending.report)?;
+            writeln!(io::stdout())?;
+        }
+        output::write(io::stdout(), &ending.report, args.format, &args.pattern)
+    });
+    ending.mention_running_command();
+    match printed {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(anyhow::Error::new(error).context("cannot write to standard output"))
+        }
+        _ => Ok(ending.status),
+    }
+}
+
+async fn follow(args: &StatArgs, run: &mut Run, lines: &mut Lines) -> io::Result<()> {
+    let mut begun = false;
+    while let Some(step) = run.next().await {
+        // One write per step keeps our lines whole among those of a launched command.
+        let mut text = Vec::new();
+        match step {
+            Step::Frame(frame) if args.format == Format::Text && !frame.last => {
+                let summary = run.state.summary();
+                // The first frame comes at once, and covers no interval.
+                if std::mem::replace(&mut begun, true) {
+                    lines.write_interval(&mut text, &summary)?;
+                }
+                lines.write_news(&mut text, &summary)?;
+            }
+            Step::Frame(_) => {}
+            Step::WindowAsked => {
+                output::write(&mut text, &run.state.report(), args.format, &args.pattern)?;
+                run.state.reset();
+                lines.start_window();
+            }
+        }
+        io::stdout().write_all(&text)?;
+    }
+    Ok(())
 }

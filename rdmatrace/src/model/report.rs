@@ -57,6 +57,16 @@ impl Report {
         self.processes.iter().flat_map(|process| process.ias.iter().map(move |ia| (process, ia)))
     }
 
+    /// The ports of the device that `ia` uses.
+    pub fn ports_of<'a>(&'a self, ia: &'a IaReport) -> impl Iterator<Item = &'a PortReport> {
+        self.ports.iter().filter(|port| port.port.device == ia.device)
+    }
+
+    /// The end of the window, in seconds since counting began.
+    pub fn until_s(&self) -> f64 {
+        self.from_s + self.elapsed_s
+    }
+
     /// A gain over the last interval, per second.
     pub fn rate(&self, recent: Option<u64>) -> Option<f64> {
         recent.filter(|_| self.recent_s > 0.0).map(|gain| gain as f64 / self.recent_s)
@@ -76,6 +86,8 @@ pub struct ProcessReport {
     /// Null for a user in the kernel.
     pub pid: Option<u32>,
     pub comm: String,
+    /// Whether it was named by `--pid` or is the launched command itself.
+    pub named: bool,
     pub exited: bool,
     /// The file name of its libibverbs.
     pub verbs_library: Option<String>,
@@ -107,9 +119,28 @@ pub struct IaReport {
     pub recent_totals: EpValues,
     #[serde(skip)]
     pub recent_evd_totals: EvdValues,
+    /// The least and greatest send window among the EPs that exist.
+    pub send_windows: Option<(u64, u64)>,
+    /// The least and greatest receive depth among them.
+    pub recv_depths: Option<(u64, u64)>,
+    /// The packets of the listed EPs whose PSNs the kernel tells.
+    #[serde(skip)]
+    pub packets: Packets,
+    #[serde(skip)]
+    pub recent_packets: Packets,
+    pub checks: Checks,
     pub eps: Vec<EpReport>,
     pub srqs: Vec<SrqReport>,
     pub evds: Vec<EvdReport>,
+}
+
+/// Whether an IA's counts since counting began agree with each other; null where that cannot be told.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, JsonSchema)]
+pub struct Checks {
+    /// No more receives completed than were posted.
+    pub receives: Option<bool>,
+    /// The receives completed are the sum of their kinds.
+    pub kinds: Option<bool>,
 }
 
 /// One queue pair.

@@ -52,6 +52,44 @@ pub fn duration(ns: u64) -> String {
     scaled(ns as f64, 1000.0, &[" ns", " µs", " ms", " s"])
 }
 
+/// A share of a whole, such as 12%.
+pub fn percent(share: f64) -> String {
+    let percent = share * 100.0;
+    format!("{percent:.*}%", usize::from(percent > 0.0 && percent < 9.95))
+}
+
+/// A moment or a long time in seconds, as a clock shows it: 1:05 or 2:01:05.
+pub fn clock(seconds: f64) -> String {
+    let whole = seconds as u64;
+    match whole / 3600 {
+        0 => format!("{}:{:02}", whole / 60, whole % 60),
+        hours => format!("{hours}:{:02}:{:02}", whole / 60 % 60, whole % 60),
+    }
+}
+
+/// The columns that `text` takes on a terminal.
+pub fn width(text: &str) -> usize {
+    unicode_width::UnicodeWidthStr::width(text)
+}
+
+/// `items` joined by `gap` into lines of at most `limit` columns. An item is never split.
+pub fn fill<T: AsRef<str>>(items: impl IntoIterator<Item = T>, gap: &str, limit: usize) -> Vec<String> {
+    let mut lines: Vec<String> = Vec::new();
+    for item in items {
+        let item = item.as_ref();
+        match lines.last_mut() {
+            Some(line) if width(line) + gap.len() + width(item) <= limit => line.extend([gap, item]),
+            _ => lines.push(item.to_owned()),
+        }
+    }
+    lines
+}
+
+/// Outside or our own prose, made plain and wrapped at `limit` columns.
+pub fn wrap(text: &str, limit: usize) -> Vec<String> {
+    fill(plain(text).split(' '), " ", limit)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,0 +1,213 @@
+//! What `stat` prints while it runs: a terse line per interval and IA, and news as it arises.
+
+use std::collections::{HashMap, HashSet};
+use std::io::{self, Write};
+
+use super::columns::{port, process_name};
+use super::human::{self, or_dash, plain};
+use super::text::finding_title;
+use crate::model::*;
+
+/// The share of a core above which the cheaper engines are suggested.
+pub const HIGH_COST: f64 = 0.05;
+/// The most new findings that one interval prints.
+const FINDINGS_PER_INTERVAL: usize = 10;
+
+/// The port counters behind each field of the line, as mlx5, rxe, mlx4, bnxt_re and irdma name them.
+const WIRE: [(&str, &[&str]); 5] = [
+    (
+        "retx_timeout",
+        &["local_ack_timeout_err", "completer_retry_err", "sq_num_to", "to_retransmits", "tcpRetransSegs"],
+    ),
+    ("retx_nak", &["packet_seq_err", "rcvd_seq_err", "sq_num_oos", "seq_err_naks_rcvd"]),
+    ("dup", &["duplicate_request", "rq_num_dup", "dup_req"]),
+    ("ooo", &["out_of_sequence", "out_of_seq_request", "rq_num_oos", "oos_drop_count"]),
+    ("crc", &["rx_icrc_encapsulated", "port_rcv_errors"]),
+];
+
+/// Prints the lines of one run.
+#[derive(Debug, Default)]
+pub struct Lines {
+    relative: bool,
+    number: u64,
+    /// The counts on the lines before, by object, which `relative` subtracts.
+    printed: HashMap<Id, Vec<Option<u64>>>,
+    /// The exited processes that have had their last line.
+    ended: HashSet<Id>,
+    /// The news that has been told.
+    told: HashSet<(String, Option<Id>)>,
+}
+
+type Counts = Vec<(&'static str, Option<u64>)>;
+
+fn wire<'a>(ports: impl Iterator<Item = &'a PortReport>) -> Counts {
+    let ports: Vec<&PortReport> = ports.collect();
+    let gain = |port: &PortReport, files: &[&str]| {
+        files.iter().find_map(|file| port.port.counters.get(*file))?.delta
+    };
+    let sum = |files| {
+        ports.iter().map(|port| gain(port, files)).reduce(|sum, more| Some(sum?.saturating_add(more?)))?
+    };
+    WIRE.map(|(name, files)| (name, sum(files))).into()
+}
+
+fn exact(value: Option<u64>) -> String {
+    or_dash(value, |value| value.to_string())
+}
+
+impl Lines {
+    /// Lines that count from the start of the window or, if `relative`, from the line before.
+    pub fn new(relative: bool) -> Self {
+        Self { relative, ..Self::default() }
+    }
+
+    /// Notes that the counts start again from zero.
+    pub fn start_window(&mut self) {
+        self.printed.clear();
+    }
+
+    /// Writes the next numbered lines. `report` may be a summary.
+    pub fn write_interval(&mut self, out: &mut impl Write, report: &Report) -> io::Result<()> {
+        self.number += 1;
+        self.write(out, report, Some(self.number))
+    }
+
+    /// Writes the `final` lines, which cover the whole window.
+    pub fn write_final(&mut self, out: &mut impl Write, report: &Report) -> io::Result<()> {
+        if self.relative {
+            self.write_interval(out, report)?;
+        }
+        self.start_window();
+        self.ended.clear();
+        self.write(out, report, None)
+    }
+
+    fn write(&mut self, out: &mut impl Write, report: &Report, number: Option<u64>) -> io::Result<()> {
+        let start = format!(
+            "{}: {:.1}s",
+            number.map_or("final".to_owned(), |number| number.to_string()),
+            report.until_s()
+        );
+        let seconds = if number.is_some() { report.recent_s } else { report.elapsed_s };
+        let bandwidth = |recent: Option<u64>, whole: Option<u64>| {
+            let bytes = if number.is_some() { recent } else { whole }.filter(|_| seconds > 0.0);
+            or_dash(bytes, |bytes| human::bandwidth(bytes as f64 / seconds).replace(' ', ""))
+        };
+        for (process, ia) in report.ias() {
+            if self.ended.contains(&process.id) {
+                continue;
+            }
+            write!(out, "{start} {} {}", process_name(process), plain(&ia.device))?;
+            write!(out, " qps={}", exact(ia.counters.get(IaCounter::QpLive)))?;
+            let mut counts = Counts::new();
+            if report.engine != Engine::Passive {
+                let tx = bandwidth(ia.recent_totals.tx_bytes(), ia.totals.tx_bytes());
+                let rx = bandwidth(ia.recent_totals.rx_bytes(), ia.totals.rx_bytes());
+                write!(out, " tx={tx} rx={rx}")?;
+                counts.extend([
+                    ("posts", ia.totals.posts()),
+                    ("tx_bytes", ia.totals.tx_bytes()),
+                    ("recvs", ia.totals.get(EpCounter::RecvCompletions)),
+                    ("rx_bytes", ia.totals.rx_bytes()),
+                    ("errors", ia.evd_totals.get(EvdCounter::CompletionErrors)),
+                ]);
+            }
+            counts.extend([("tx_pkts", ia.packets.tx), ("rx_pkts", ia.packets.rx)]);
+            let own = counts.len();
+            counts.extend(wire(report.ports_of(ia)));
+            let fields = self.fields(ia.id, counts);
+            write!(out, "{}", fields[..own].concat())?;
+            if report.engine != Engine::Passive {
+                write_levels(out, ia)?;
+            }
+            write!(out, " | port{}", fields[own..].concat())?;
+            match report.cost().filter(|_| number.is_some() && report.engine != Engine::Passive) {
+                Some(cost) => writeln!(out, " | cost={}", human::percent(cost))?,
+                None => writeln!(out)?,
+            }
+        }
+        self.ended =
+            report.processes.iter().filter(|process| process.exited).map(|process| process.id).collect();
+        let named = || report.processes.iter().filter(|process| process.named);
+        if named().next().is_none() {
+            for it in &report.ports {
+                let tx = bandwidth(it.recent.tx_bytes, it.port.tx_bytes);
+                let rx = bandwidth(it.recent.rx_bytes, it.port.rx_bytes);
+                let mut counts = vec![("tx_bytes", it.port.tx_bytes), ("rx_bytes", it.port.rx_bytes)];
+                counts.extend(wire([it].into_iter()));
+                let (state, fields) =
+                    (or_dash(it.port.state.as_deref(), plain), self.fields(it.port.id, counts));
+                writeln!(
+                    out,
+                    "{start} port {} {state} tx={tx} rx={rx}{}",
+                    port::name(&it.port),
+                    fields.concat()
+                )?;
+            }
+        }
+        if report.ias().next().is_none() {
+            let names: Vec<String> = named().map(process_name).collect();
+            match (names.join(", "), number) {
+                (none, _) if none.is_empty() && !report.ports.is_empty() => {}
+                (none, _) if none.is_empty() => writeln!(out, "{start} this host has no RDMA port")?,
+                (names, Some(_)) => writeln!(out, "{start} {names} uses no RDMA so far; still watching")?,
+                (names, None) => writeln!(out, "{start} {names} used no RDMA")?,
+            }
+        }
+        Ok(())
+    }
+
+    /// The counts of the object `id`, each as a space, its name and its value.
+    fn fields(&mut self, id: Id, counts: Counts) -> Vec<String> {
+        let values = counts.iter().map(|(_, value)| *value).collect();
+        let before = self.relative.then(|| self.printed.insert(id, values)).flatten().unwrap_or_default();
+        let field = |(index, (name, value))| {
+            format!(" {name}={}", exact(gained(value, before.get(index).copied().flatten())))
+        };
+        counts.into_iter().enumerate().map(field).collect()
+    }
+
+    /// Writes the findings and gaps that are new, and once that tracing costs much.
+    pub fn write_news(&mut self, out: &mut impl Write, report: &Report) -> io::Result<()> {
+        let is_new = |finding: &&Finding| self.told.insert((finding.id.clone(), finding.subject.object));
+        let new: Vec<&Finding> = report.findings.iter().filter(is_new).collect();
+        for finding in new.iter().take(FINDINGS_PER_INTERVAL) {
+            writeln!(out, "! {}: {}", finding_title(finding), plain(&finding.summary))?;
+        }
+        if let Some(more @ 1..) = new.len().checked_sub(FINDINGS_PER_INTERVAL) {
+            writeln!(out, "! ... and {more} more findings")?;
+        }
+        for Gap { id, detail } in &report.health.gaps {
+            if self.told.insert((format!("gap {id}"), None)) {
+                writeln!(out, "# not seen, {}: {}", plain(id), plain(detail))?;
+            }
+        }
+        if let Some(cost) = report.cost().filter(|cost| *cost > HIGH_COST && report.engine == Engine::Probe)
+            && self.told.insert(("cost".to_owned(), None))
+        {
+            let cost = human::percent(cost);
+            writeln!(
+                out,
+                "# tracing costs the target about {cost} of a core; --engine inline costs far less, and --engine passive nothing"
+            )?;
+        }
+        Ok(())
+    }
+}
+
+fn write_levels(out: &mut impl Write, ia: &IaReport) -> io::Result<()> {
+    let range = |range: Option<(u64, u64)>, high_water| {
+        let range = or_dash(range, |(least, greatest)| format!("{least}..{greatest}"));
+        format!("{range}^{}", exact(ia.totals.get(high_water)))
+    };
+    let verdict = |check: Option<bool>| or_dash(check, |good| if good { "good" } else { "BAD" }.to_owned());
+    write!(
+        out,
+        " pending={} window={} rq={} recv_check={} sum_check={}",
+        exact(ia.totals.get(EpCounter::SendWindow)),
+        range(ia.send_windows, EpCounter::SendWindowMax),
+        range(ia.recv_depths, EpCounter::RecvDepthMax),
+        verdict(ia.checks.receives),
+        verdict(ia.checks.kinds),
+    )
+}
