@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::Parser;
 
+use crate::fault::{Choice, Cue};
 use crate::verbs::Selector;
 use crate::workload::{MAX_THREADS, Workload};
 
@@ -43,6 +44,15 @@ pub struct Cli {
     #[arg(long, value_name = "N")]
     pub churn: Option<NonZeroU64>,
 
+    /// Cause a failure, and exit. `--fault list` names them
+    ///
+    /// With --fault-after, --duration or --count, healthy traffic runs beside it.
+    #[arg(long, value_name = "NAME", value_parser = Choice::parse, help_heading = "Faults")]
+    pub fault: Option<Choice>,
+    /// Run healthy traffic for this long before the fault, and carry on after it
+    #[arg(long, value_name = "TIME", value_parser = duration, requires = "fault", help_heading = "Faults")]
+    fault_after: Option<Duration>,
+
     /// The device [default: the first with an active port]
     #[arg(long, value_name = "NAME", help_heading = "Where")]
     device: Option<String>,
@@ -57,7 +67,7 @@ pub struct Cli {
     pub cm_address: Option<IpAddr>,
     /// Be the responder of one run, whose settings come from the end that connects [default port: 9880]
     #[arg(long, value_name = "IP[:PORT]", value_parser = listen_address, help_heading = "Where", conflicts_with_all = [
-        "Workload", "qps", "threads", "rate", "count", "duration", "churn", "connect",
+        "Workload", "qps", "threads", "rate", "count", "duration", "churn", "connect", "fault", "fault_after",
         "wait_before_traffic", "wait_before_teardown",
     ])]
     pub listen: Option<SocketAddr>,
@@ -102,7 +112,26 @@ impl Cli {
             self.threads
         );
         ensure!(self.timeout >= MIN_TIMEOUT, "--timeout must be at least {MIN_TIMEOUT:?}");
+        if let (Some(after), Some(duration)) = (self.fault_after, self.duration) {
+            ensure!(after < duration, "--fault-after must be less than --duration");
+        }
+        let is_idle = self.cue().is_some_and(|cue| !cue.fault.uses_device());
+        ensure!(
+            !is_idle || (self.fault_after.is_none() && self.count.is_none() && self.connect.is_none()),
+            "this fault opens no device, so it goes with none of --fault-after, --count and --connect"
+        );
         Ok(())
+    }
+
+    /// The fault to cause, if any.
+    pub fn cue(&self) -> Option<Cue> {
+        let Some(Choice::Cause(fault)) = self.fault else { return None };
+        Some(Cue { fault, after: self.fault_after.unwrap_or_default(), api: self.workload.api })
+    }
+
+    /// Whether there is healthy traffic, and not only a fault.
+    pub fn has_traffic(&self) -> bool {
+        self.fault.is_none() || self.fault_after.is_some() || self.duration.is_some() || self.count.is_some()
     }
 
     /// How many connections carry traffic.

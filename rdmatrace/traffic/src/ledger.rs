@@ -37,7 +37,7 @@ counters! {
         connect disconnect post_send post_send_bytes post_send_ud post_send_ud_bytes post_recv post_recv_bytes
         post_write post_write_bytes post_write_imm post_write_imm_bytes post_read post_read_bytes
         post_cmp_swap post_fetch_add recv recv_bytes recv_imm recv_imm_bytes recv_ud recv_ud_bytes
-        recv_rdma_imm recv_rdma_imm_bytes signaled inline refused errors flushes
+        recv_rdma_imm recv_rdma_imm_bytes post_signaled post_inline post_refused completion_errors flushes
     }
 }
 
@@ -82,7 +82,7 @@ impl QpCounters {
 
     /// Counts a completion that is not a success.
     pub fn failed(&mut self, is_flush: bool) {
-        *(if is_flush { &mut self.flushes } else { &mut self.errors }) += 1;
+        *(if is_flush { &mut self.flushes } else { &mut self.completion_errors }) += 1;
     }
 }
 

@@ -4,6 +4,7 @@
 //! the far end of a `wire`.
 
 mod cli;
+mod fault;
 mod host;
 mod idle;
 mod ledger;
@@ -28,6 +29,7 @@ use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, error::ErrorKind};
 
 use crate::cli::Cli;
+use crate::fault::Choice;
 use crate::ledger::Ledger;
 use crate::stage::Stage;
 
@@ -35,6 +37,10 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     if let Err(error) = cli.validate() {
         Cli::command().error(ErrorKind::ValueValidation, error).exit();
+    }
+    if let Some(Choice::List) = cli.fault {
+        fault::list();
+        return ExitCode::SUCCESS;
     }
     match generate(&cli) {
         Ok(()) => ExitCode::SUCCESS,
@@ -52,13 +58,19 @@ fn generate(cli: &Cli) -> Result<()> {
     let file = cli.ledger.as_ref().map(|path| File::options().create(true).append(true).open(path));
     let file = file.transpose().with_context(cannot_write)?;
     stage::catch_signals()?;
+    let fault = cli.cue().map(|cue| cue.fault);
+    if fault.is_some_and(|fault| fault.needs_memlock_limit()) {
+        fault::limit_locked_memory()?;
+    }
 
     let (stage, ledger) = (Stage::default(), Ledger::new(file.is_some()));
     stage.hold(cli.wait_before_setup.as_deref());
-    let outcome = match cli.listen {
+    let outcome = match (cli.listen, fault) {
         _ if stage.is_aborted() => Ok(()),
-        Some(address) => listen::listen(cli, address, &stage, &ledger),
-        None => run::run(cli, &stage, &ledger),
+        (Some(address), _) => listen::listen(cli, address, &stage, &ledger),
+        (None, Some(fault)) if !fault.uses_device() => run::announce(cli.ready_file.as_deref(), "")
+            .map(|()| fault::run_without_device(fault, cli.duration, &ledger)),
+        (None, _) => run::run(cli, &stage, &ledger),
     };
     let written = cli.ledger.as_ref().map_or(Ok(()), |path| ledger.write(File::create(path)?));
     outcome.and(written.with_context(cannot_write))

@@ -15,7 +15,7 @@ use crate::peer::Peer;
 use crate::protocol::{Lane, Order};
 use crate::stage::Seat;
 use crate::stream::{Script, Stream};
-use crate::verbs::{Completion, Completions, Cq, Direction};
+use crate::verbs::{Completion, Completions, Cq, Direction, Status};
 use crate::wire::Wire;
 use crate::workload::Transport;
 
@@ -211,7 +211,7 @@ impl Requester<'_> {
             for completion in completions {
                 let index = Stream::index_of(completion.id());
                 let track = self.tracks.get_mut(index).context("a completion names no QP of ours")?;
-                if !completion.is_ok() {
+                if completion.status() != Status::SUCCESS {
                     return self.fail(index, completion);
                 }
                 track.stream.retire(&self.script, completion.id(), now_ns, &mut self.tally)?;
@@ -234,11 +234,14 @@ impl Requester<'_> {
     #[cold]
     fn fail(&mut self, index: usize, completion: &Completion) -> Result<bool> {
         let stream = &mut self.tracks[index].stream;
-        stream.connection.qp.entry.counters.failed(completion.is_flush());
+        stream.connection.qp.entry.counters.failed(completion.status() == Status::FLUSHED);
         // The peer's own account of it is the better one.
         self.peer.tend()?;
-        let hint =
-            if completion.is_timeout() { "; check the link, and --gid-index at both ends" } else { "" };
+        let hint = if completion.status() == Status::RETRIES_EXCEEDED {
+            "; check the link, and --gid-index at both ends"
+        } else {
+            ""
+        };
         bail!("{} failed: {}{hint}", stream.describe(completion.id())?, completion.status())
     }
 

@@ -15,6 +15,7 @@ use crate::payload::{Layout, Pattern, WINDOWS};
 use crate::protocol::{Answer, Defect, Endpoint, Lane, Order};
 use crate::verbs::{
     CmChannel, CmId, Completion, Completions, Cq, Direction, Qp, QpShape, Region, Retries, Rights, Span, Srq,
+    Status,
 };
 use crate::workload::{Op, Transport, Workload};
 
@@ -155,16 +156,16 @@ impl Responder {
                 .as_ref()
                 .map_or(Ok(()), |(srq, buffers)| srq.post_recv(buffers.spans(repost)));
         };
-        if !completion.is_ok() {
-            link.qp.entry.counters.failed(completion.is_flush());
+        if completion.status() != Status::SUCCESS {
+            link.qp.entry.counters.failed(completion.status() == Status::FLUSHED);
             // Under rdma_cm the peer's disconnect may flush the QP before its order to close is read.
-            let is_teardown = completion.is_flush() && (link.is_closing || workload.cm);
+            let is_teardown = completion.status() == Status::FLUSHED && (link.is_closing || workload.cm);
             ensure!(
                 is_teardown || link.defect.is_some(),
                 "a receive on QP {qp_num} failed: {}",
                 completion.status()
             );
-            link.failure.get_or_insert_with(|| completion.status());
+            link.failure.get_or_insert_with(|| completion.status().to_string());
             return Ok(());
         }
         let (op, header) = (completion.cause(), header_bytes(workload));
@@ -301,7 +302,7 @@ impl Responder {
             self.is_silent = false;
             self.progress_until(qp, GRACE, |link| {
                 let counters = &link.qp.entry.counters;
-                link.arrivals + counters.errors + counters.flushes >= counters.post_recv
+                link.arrivals + counters.completion_errors + counters.flushes >= counters.post_recv
             })?;
         }
         self.links.remove(&qp);

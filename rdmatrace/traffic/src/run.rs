@@ -8,6 +8,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::cli::{Cli, DEFAULT_PORT};
+use crate::fault;
 use crate::host::Host;
 use crate::ledger::Ledger;
 use crate::meter::{Display, say};
@@ -20,7 +21,9 @@ use crate::workload::Workload;
 
 /// Runs the traffic that `cli` asks for.
 pub fn run(cli: &Cli, stage: &Stage, ledger: &Ledger) -> Result<()> {
-    let (lanes, cm) = (cli.threads.get(), cli.workload.cm);
+    let cue = cli.cue();
+    let lanes = u32::from(cue.is_some()) + if cli.has_traffic() { cli.threads.get() } else { 0 };
+    let cm = cli.workload.cm || cue.is_some_and(|cue| cue.fault.lane(cue.api).workload.cm);
     Device::require(&cli.selector(None, cm))?;
     let wires =
         cli.connect.as_ref().map(|address| dial(cli, address, lanes, cm)).transpose()?.unwrap_or_default();
@@ -35,17 +38,23 @@ pub fn run(cli: &Cli, stage: &Stage, ledger: &Ledger) -> Result<()> {
         "--qps needs {qps} QPs here, but {} allows {limit} (max_qp); lower it",
         host.device.name
     );
-    let jobs = jobs(cli, &workload);
+    let jobs = if cli.has_traffic() { jobs(cli, &workload) } else { Vec::new() };
     let towards =
         wires.first().map_or("within this process".to_owned(), |wire| format!("towards {}", wire.peer));
 
     let (host, mut wires) = (&host, wires.into_iter());
     thread::scope(|scope| {
-        let threads = jobs.iter().map(|job| {
-            let (wire, mut seat) = (wires.next(), stage.seat());
+        let mut seats: Vec<_> = (0..lanes).map(|_| stage.seat()).collect();
+        let fault_seat = cue.and_then(|cue| Some((cue, seats.pop()?)));
+        let threads = jobs.iter().zip(seats).map(|(job, mut seat)| {
+            let wire = wires.next();
             scope.spawn(move || requester::run(host, job, wire, &mut seat))
         });
-        let threads: Vec<_> = threads.collect();
+        let mut threads: Vec<_> = threads.collect();
+        if let Some((cue, mut seat)) = fault_seat {
+            let wire = wires.next();
+            threads.push(scope.spawn(move || fault::run(host, cue, wire, ledger, &mut seat)));
+        }
         let conducted =
             conduct(cli, stage, host, &format!("{}, {towards}: {}", host.device, summary(cli, &workload)));
         join(threads).and(conducted)
@@ -59,7 +68,7 @@ fn conduct(cli: &Cli, stage: &Stage, host: &Host, headline: &str) -> Result<()> 
     if announced.is_err() {
         stage.abort();
     }
-    let is_shown = !stage.is_aborted();
+    let is_shown = cli.has_traffic() && !stage.is_aborted();
     if is_shown {
         say(headline);
     }
@@ -68,7 +77,9 @@ fn conduct(cli: &Cli, stage: &Stage, host: &Host, headline: &str) -> Result<()> 
     let (mut display, start) = (Display::new(&host.meter, cli.interval), Instant::now());
     stage.begin(Phase::Traffic);
     stage.gather(Phase::Teardown, || {
-        display.tick();
+        if is_shown {
+            display.tick();
+        }
         if cli.duration.is_some_and(|duration| start.elapsed() >= duration) {
             stage.stop();
         }

@@ -8,12 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, ppoll};
+
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 use rdma_sys::{self as sys, rdma_cm_event_type::*};
 
-use super::{Device, created, status, text};
+use super::{Device, created, is_readable, status, text};
 
 const RESOLVE_TIMEOUT_MS: i32 = 5000;
 
@@ -98,10 +97,7 @@ impl CmChannel {
         // SAFETY: the descriptor is open as long as the channel.
         let fd = unsafe { BorrowedFd::borrow_raw(self.raw.as_ref().fd) };
         loop {
-            match ppoll(&mut [PollFd::new(fd, PollFlags::POLLIN)], Some(self.timeout.into()), None) {
-                Err(Errno::EINTR) => continue,
-                ready => ensure!(ready? > 0, "no {} within {:?}", name(wanted), self.timeout),
-            }
+            ensure!(is_readable(fd, self.timeout)?, "no {} within {:?}", name(wanted), self.timeout);
             let mut event = ptr::null_mut();
             // SAFETY: the event is read before it is acknowledged, once.
             let (kind, reason, id) = unsafe {

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::time::TimeSpec;
 use rdma_sys::{self as sys, ibv_create_cq_wc_flags as fields, ibv_wc_opcode::*, ibv_wc_status::*};
 
-use super::{Blank, Device, created, status, text};
+use super::{Blank, Device, Status, created, status};
 use crate::ledger::{CqCounters, Line};
 use crate::workload::{Api, Op};
 
@@ -27,25 +27,9 @@ impl Completion {
         self.0.wr_id
     }
 
-    /// Whether the request succeeded.
-    pub fn is_ok(&self) -> bool {
-        self.0.status == IBV_WC_SUCCESS
-    }
-
-    /// Whether the request was dropped because its QP was in the error state.
-    pub fn is_flush(&self) -> bool {
-        self.0.status == IBV_WC_WR_FLUSH_ERR
-    }
-
-    /// Whether the peer never answered.
-    pub fn is_timeout(&self) -> bool {
-        self.0.status == IBV_WC_RETRY_EXC_ERR
-    }
-
-    /// The status by name and number.
-    pub fn status(&self) -> String {
-        // SAFETY: the library has a static name for any value.
-        format!("{} (status {})", unsafe { text(sys::ibv_wc_status_str(self.0.status)) }, self.0.status)
+    /// How it ended.
+    pub fn status(&self) -> Status {
+        Status(self.0.status)
     }
 
     /// The QP of a receive.

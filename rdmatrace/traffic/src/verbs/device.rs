@@ -9,11 +9,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow, bail};
-use nix::poll::{PollFd, PollFlags, ppoll};
+
 use rdma_sys as sys;
 
 use super::port::Port;
-use super::{Blank, created, status, text};
+use super::{Blank, created, is_readable, status, text};
 use crate::ledger::{Account, Ledger};
 
 const SOFT_ROCE_VENDOR: u32 = 0x00ff_ffff;
@@ -114,24 +114,22 @@ impl Device {
         self.context().wrapping_byte_sub(offset_of!(sys::verbs_context, context)).cast()
     }
 
-    /// Reads and names the next asynchronous event, if one comes within `timeout`.
-    pub fn async_event(&self, timeout: Duration) -> Result<Option<String>> {
+    /// Reads asynchronous events until one is a CQ's error, and names it.
+    pub fn await_cq_error(&self, timeout: Duration) -> Result<String> {
         // SAFETY: the descriptor is open as long as the context.
         let fd = unsafe { BorrowedFd::borrow_raw((*self.context()).async_fd) };
-        if ppoll(&mut [PollFd::new(fd, PollFlags::POLLIN)], Some(timeout.into()), None) != Ok(1) {
-            return Ok(None);
-        }
         let mut event = sys::ibv_async_event::blank();
-        // SAFETY: the context is open, the event is acknowledged once, and its name is static.
-        unsafe {
-            status("ibv_get_async_event", sys::ibv_get_async_event(self.context(), &mut event))?;
-            sys::ibv_ack_async_event(&mut event);
-            Ok(Some(format!(
-                "{} ({})",
-                text(sys::ibv_event_type_str(event.event_type)),
-                event.event_type as u32
-            )))
+        while is_readable(fd, timeout)? {
+            // SAFETY: the context is open, the event is acknowledged once, and its name is static.
+            unsafe {
+                status("ibv_get_async_event", sys::ibv_get_async_event(self.context(), &mut event))?;
+                sys::ibv_ack_async_event(&mut event);
+                if event.event_type == sys::ibv_event_type::IBV_EVENT_CQ_ERR {
+                    return Ok(text(sys::ibv_event_type_str(event.event_type)));
+                }
+            }
         }
+        bail!("no asynchronous event within {timeout:?}")
     }
 }
 

@@ -11,12 +11,17 @@ mod post;
 mod qp;
 mod region;
 mod srq;
+mod status;
 
 use std::ffi::{CStr, c_char, c_int};
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
 use rdma_sys as sys;
 
 pub use cm::{CmChannel, CmId};
@@ -27,6 +32,7 @@ pub use post::{Remote, Request};
 pub use qp::{Qp, QpShape, Retries};
 pub use region::{Region, Rights, Span};
 pub use srq::Srq;
+pub use status::Status;
 
 /// A C structure of which all zeroes is a value.
 ///
@@ -61,6 +67,16 @@ fn status(call: &'static str, returned: c_int) -> Result<()> {
 /// The outcome of a call that returns an object, or null with `errno` set.
 fn created<T>(call: &'static str, object: *mut T) -> Result<NonNull<T>> {
     NonNull::new(object).ok_or_else(io::Error::last_os_error).context(call)
+}
+
+/// Whether an event comes within `timeout`. A signal does not cut the wait short: teardown needs its events.
+fn is_readable(fd: BorrowedFd, timeout: Duration) -> Result<bool> {
+    loop {
+        match ppoll(&mut [PollFd::new(fd, PollFlags::POLLIN)], Some(timeout.into()), None) {
+            Err(Errno::EINTR) => {}
+            ready => return Ok(ready? > 0),
+        }
+    }
 }
 
 /// Copies a string of the library's.

@@ -114,13 +114,13 @@ impl Qp {
         let counters = &mut self.entry.counters;
         for request in &self.staging.staged[..accepted] {
             counters.posted(self.entry.transport, request.op, request.bytes);
-            counters.signaled += u64::from(request.signaled);
-            counters.inline += u64::from(request.inline);
+            counters.post_signaled += u64::from(request.signaled);
+            counters.post_inline += u64::from(request.inline);
         }
         if returned == 0 {
             return Ok(());
         }
-        counters.refused += 1;
+        counters.post_refused += 1;
         status(call, returned)
     }
 
