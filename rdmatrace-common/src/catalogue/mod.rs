@@ -46,10 +46,12 @@ macro_rules! counters {
 mod ep;
 mod evd;
 mod ia;
+mod port;
 
 pub use ep::{EpCounter, SrqCounter};
 pub use evd::EvdCounter;
 pub use ia::IaCounter;
+pub use port::{Concern, PortMetric, Width, greatest};
 
 /// The kind of object that a counter belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,7 +126,13 @@ pub trait Counter: Copy + 'static {
 
 /// The whole catalogue.
 pub fn definitions() -> impl Iterator<Item = &'static Definition> {
-    [IaCounter::DEFINITIONS, EpCounter::DEFINITIONS, SrqCounter::DEFINITIONS, EvdCounter::DEFINITIONS]
-        .into_iter()
-        .flatten()
+    [
+        IaCounter::DEFINITIONS,
+        EpCounter::DEFINITIONS,
+        SrqCounter::DEFINITIONS,
+        EvdCounter::DEFINITIONS,
+        PortMetric::DEFINITIONS,
+    ]
+    .into_iter()
+    .flatten()
 }

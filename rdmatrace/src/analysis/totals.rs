@@ -21,7 +21,14 @@ impl Totals {
         eps: EpValues::ZERO,
         evds: EvdValues::ZERO,
         srqs: SrqValues::ZERO,
-        packets: Packets { tx: None, rx: None, may_have_wrapped: false },
+        packets: Packets {
+            tx: None,
+            rx: None,
+            may_have_wrapped: false,
+            partial: false,
+            tx_per_s: None,
+            rx_per_s: None,
+        },
         send_windows: None,
         recv_depths: None,
     };
@@ -55,6 +62,9 @@ impl Totals {
                 |sum: Option<u64>, more: Option<u64>| sum.into_iter().chain(more).reduce(u64::saturating_add);
             self.packets.tx = add(self.packets.tx, packets.tx);
             self.packets.rx = add(self.packets.rx, packets.rx);
+            self.packets.tx_per_s = add(self.packets.tx_per_s, packets.tx_per_s);
+            self.packets.rx_per_s = add(self.packets.rx_per_s, packets.rx_per_s);
+            self.packets.partial |= packets.partial;
             self.packets.may_have_wrapped |= packets.may_have_wrapped;
         }
         if ep.life.destroyed_ns.is_none() {

@@ -41,7 +41,7 @@ fn assemble(state: &State, mut ias: BTreeMap<Id, IaReport>) -> Report {
         started_unix_ns: origin.started_unix_ns,
         from_s: baseline.time_ns as f64 / 1e9,
         elapsed_s: seconds(baseline),
-        recent_s: seconds(previous),
+        recent_s: recent_s(state),
         recent_cost_ns: gained(world.health.cost_ns, previous.health.cost_ns),
         findings: state.findings(),
         processes: processes.into_values().collect(),
@@ -82,7 +82,7 @@ fn ias(state: &State) -> BTreeMap<Id, IaReport> {
             send_windows: now.send_windows,
             recv_depths: now.recv_depths,
             packets: packets(Some(now.packets), Some(start.packets)),
-            recent_packets: packets(Some(now.packets), Some(before.packets)),
+            recent_packets: packets(Some(now.packets), Some(before.packets)).steadied(recent_s(state)),
             checks: now.checks(world, ia),
             ..IaReport::default()
         }
@@ -146,7 +146,7 @@ fn ep_report(state: &State, ep: &Arc<Ep>) -> EpReport {
         counters,
         recent,
         packets,
-        recent_packets,
+        recent_packets: recent_packets.steadied(recent_s(state)),
         latency: now.latency.as_ref().map(latencies),
         sizes: ep
             .visible
@@ -155,6 +155,11 @@ fn ep_report(state: &State, ep: &Arc<Ep>) -> EpReport {
         waiting: now.waiting,
         trouble: now.trouble.clone(),
     }
+}
+
+/// The length of the last interval.
+fn recent_s(state: &State) -> f64 {
+    state.world.time_ns.saturating_sub(state.previous.time_ns) as f64 / 1e9
 }
 
 fn packets(now: Option<Packets>, then: Option<Packets>) -> Packets {
@@ -194,6 +199,6 @@ fn port_report(state: &State, now: &Port, elapsed_s: f64) -> PortReport {
         tx_utilisation: share(port.tx_bytes),
         rx_utilisation: share(port.rx_bytes),
         port,
-        recent,
+        recent: recent.steadied(recent_s(state)),
     }
 }

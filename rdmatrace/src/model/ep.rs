@@ -6,7 +6,7 @@ use std::net::Ipv6Addr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{EpValues, Errno, Histogram, Id, Life, Opcode, QpState, QpType, Status};
+use super::{EpValues, Errno, Histogram, Id, Life, Opcode, QpState, QpType, Status, at_rate};
 
 /// What a queue pair is.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -18,6 +18,12 @@ pub struct Ep {
     pub kind: QpType,
     /// The best that we know: from the kernel, from an error completion, or else as the program set it.
     pub state: QpState,
+    /// When its state last changed; null if we saw no change.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state_ns: Option<u64>,
+    /// When it last went back to RESET.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reset_ns: Option<u64>,
     /// Whether this engine sees its verbs calls. If not, its data-path counters are null.
     pub visible: bool,
     pub life: Life,
@@ -131,6 +137,23 @@ pub struct Packets {
     /// Whether a 24-bit PSN may have gone round between two readings, so that these are lower bounds.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub may_have_wrapped: bool,
+    /// Whether the QP was connected, reset or destroyed between two readings, so that these are lower bounds.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub partial: bool,
+    /// Packets sent per second between the latest readings.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tx_per_s: Option<u64>,
+    /// Packets received, likewise.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rx_per_s: Option<u64>,
+}
+
+impl Packets {
+    /// These counts taken as `seconds` at the latest rates, since readings do not keep step with frames.
+    pub fn steadied(self, seconds: f64) -> Self {
+        let steady = |per_s: Option<u64>| per_s.map(|per_s| at_rate(per_s, seconds));
+        Self { tx: steady(self.tx_per_s).or(self.tx), rx: steady(self.rx_per_s).or(self.rx), ..self }
+    }
 }
 
 /// What is timed, from post to polled completion.

@@ -53,6 +53,8 @@ pub enum Happening {
     Exited,
     /// A QP changed state; `asked` if by a call of the program.
     QpState { from: QpState, to: QpState, asked: bool },
+    /// A port changed its logical state, such as from "ACTIVE" to "DOWN". `from` is null for a new port.
+    PortState { from: Option<String>, to: String },
     /// A QP's first completion with an error other than a flush.
     CompletionError { status: Status },
     /// A control call failed. `arguments` has what it was given, and the process's use of its limits at the time.
@@ -68,6 +70,8 @@ impl fmt::Display for Happening {
             Self::Exited => write!(formatter, "exited"),
             Self::QpState { from, to, asked: true } => write!(formatter, "{from} -> {to}"),
             Self::QpState { from, to, asked: false } => write!(formatter, "{from} -> {to}, by no call"),
+            Self::PortState { from: Some(from), to } => write!(formatter, "{from} -> {to}"),
+            Self::PortState { from: None, to } => write!(formatter, "appeared, {to}"),
             Self::CompletionError { status } => write!(formatter, "completion with {status}"),
             Self::CallFailed { call, errno: Some(errno), .. } => write!(formatter, "{call} failed: {errno}"),
             Self::CallFailed { call, errno: None, .. } => write!(formatter, "{call} failed"),

@@ -22,7 +22,7 @@ pub use health::*;
 pub use histogram::*;
 pub use objects::*;
 pub use port::*;
-pub use rdmatrace_common::catalogue::{Counter, EpCounter, EvdCounter, IaCounter, SrqCounter};
+pub use rdmatrace_common::catalogue::{Counter, EpCounter, EvdCounter, IaCounter, PortMetric, SrqCounter};
 pub use report::*;
 pub use values::*;
 pub use verbs::*;

@@ -147,6 +147,8 @@ impl Draft {
         };
         if let Some(ep) = edit(&mut self.world.eps, id) {
             ep.state = to;
+            ep.state_ns = Some(time_ns);
+            ep.reset_ns = (to == QpState::Reset).then_some(time_ns).or(ep.reset_ns);
         }
         if from != QpState::Unknown || asked {
             self.event(time_ns, id, Happening::QpState { from, to, asked });
