@@ -14,6 +14,11 @@ pub fn target() -> PathBuf {
     workspace().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
 }
 
+/// The built programs.
+pub fn release() -> PathBuf {
+    target().join("release")
+}
+
 /// The tools and kernels that set-up installs, shared by every checkout.
 pub fn cache() -> PathBuf {
     env::var_os("XDG_CACHE_HOME").map_or_else(|| home().join(".cache"), PathBuf::from).join("rdmatrace")

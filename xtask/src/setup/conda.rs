@@ -1,11 +1,18 @@
 //! Packages from conda-forge.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use super::has_program;
+use super::{cached, has_program};
+
+/// A current rdma-core, as a second version to test against, with a UCX that runs on Soft-RoCE.
+pub fn rdma_core_65(sh: &Shell) -> Result<PathBuf> {
+    cached(sh, "ucx", "lib/libibverbs.so.1", "rdma-core 65 and UCX", |dir| {
+        create(sh, dir, &["ucx=1.22.0", "rdma-core=65.0"])
+    })
+}
 
 /// Creates an environment at `prefix`. `arguments` are packages and micromamba's options.
 pub fn create(sh: &Shell, prefix: &Path, arguments: &[&str]) -> Result<()> {

@@ -30,6 +30,10 @@ pub const VM: &[Package] = &[
     ("iproute2", "rdma"),
 ];
 
+/// The programs that the end-to-end tests run.
+pub const TESTS: &[Package] =
+    &[("perftest", "ib_write_bw"), ("ibverbs-utils", "ibv_rc_pingpong"), ("rdmacm-utils", "rping")];
+
 /// Installs the packages of `groups` that are missing. Without apt, lists them.
 pub fn install(sh: &Shell, groups: &[&[Package]]) -> Result<()> {
     let wanted = groups.concat();

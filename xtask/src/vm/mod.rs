@@ -89,7 +89,7 @@ impl Job {
 
     fn boot_script(&self, modules: &Path, streams: &Streams) -> Result<String> {
         let command: Vec<String> = self.command.iter().map(|word| quote(word)).collect();
-        let release = paths::target().join("release");
+        let release = paths::release();
         let settings = [
             ("command", command.join(" ")),
             ("directory", env::current_dir()?.display().to_string()),

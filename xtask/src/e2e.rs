@@ -1,0 +1,118 @@
+//! Runs the end-to-end suite in each of its places.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use xshell::{Shell, cmd};
+
+use crate::paths;
+use crate::setup::{as_root, conda, debian};
+use crate::tally::Tally;
+use crate::vm::{Job, Kernel};
+
+/// Where tests run.
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Place {
+    /// This machine as it is
+    Host,
+    /// This machine, with libmlx5 over the stand-in card
+    Card,
+    /// The virtual machine on Linux 6.1
+    #[value(name = "6.1")]
+    Linux6_1,
+    /// The virtual machine on Linux 6.12
+    #[value(name = "6.12")]
+    Linux6_12,
+}
+
+/// Which tests to run.
+#[derive(Args, Default)]
+pub struct Selection {
+    /// Only in these places [default: all]
+    #[arg(long, value_name = "PLACE", value_delimiter = ',')]
+    pub on: Vec<Place>,
+    /// The long tests, in place of the usual ones
+    #[arg(long)]
+    pub long: bool,
+    /// Only print the names
+    #[arg(long)]
+    pub list: bool,
+    /// Only the tests whose names contain one of these
+    pub filters: Vec<String>,
+}
+
+/// A last resort against a guest that hangs; each test has a limit of its own.
+const VM_SECONDS_PER_TEST: u64 = 200;
+
+impl Selection {
+    /// Runs them with the binaries that are in target/release. A place with no such test is not set up.
+    pub fn run(&self, sh: &Shell, tally: &mut Tally) -> Result<()> {
+        for &place in if self.on.is_empty() { Place::value_variants() } else { &self.on } {
+            let label = place.to_possible_value().expect("no place is hidden").get_name().to_owned();
+            let mut arguments = vec!["--on".to_owned(), label.clone()];
+            arguments.extend(self.long.then(|| "--long".to_owned()));
+            arguments.extend_from_slice(&self.filters);
+            let (suite, listing) = (paths::release().join("e2e"), &arguments);
+            let names = cmd!(sh, "{suite} --list {listing...}").read()?;
+            if self.list {
+                names.lines().for_each(|name| println!("{label:5} {name}"));
+            } else if !names.is_empty() {
+                let count = names.lines().count();
+                println!("\n{count} end-to-end tests on {label}");
+                let results = self.run_in(sh, place, arguments, count)?;
+                for name in names.lines() {
+                    let passed = results.lines().any(|line| line.strip_prefix("ok ") == Some(name));
+                    tally.record(&format!("{name} on {label}"), passed);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The suite's results file. A test that a crash or a hang kept from running is absent from it.
+    fn run_in(&self, sh: &Shell, place: Place, arguments: Vec<String>, count: usize) -> Result<String> {
+        debian::install(sh, &[debian::PROVIDERS, debian::TESTS])?;
+        let out = sh.create_temp_dir()?;
+        let results = out.path().join("results");
+        let mut command = harness_environment(sh)?;
+        command.extend(["e2e".to_owned()].into_iter().chain(arguments).chain(["--results".to_owned()]));
+        let kernel = match place {
+            Place::Host | Place::Card => None,
+            Place::Linux6_1 => Some(Kernel::V6_1),
+            Place::Linux6_12 => Some(Kernel::V6_12),
+        };
+        if let Some(kernel) = kernel {
+            command.push("/run/out/results".into());
+            let timeout = (!self.long).then_some(VM_SECONDS_PER_TEST * count as u64);
+            let job = Job { kernel, out: Some(out.path().into()), timeout, no_terminal: true, command };
+            if let Err(error) = job.run(sh) {
+                eprintln!("\nxtask: {error:#}");
+            }
+        } else {
+            let launcher = if matches!(place, Place::Card) { on_card(sh)? } else { natively(sh)? };
+            Command::from(launcher.args(command).arg(&results)).status()?;
+        }
+        Ok(sh.read_file(results).unwrap_or_default())
+    }
+}
+
+/// The words that, put before a program, give it what the harness reads from the environment.
+pub fn harness_environment(sh: &Shell) -> Result<Vec<String>> {
+    let settings: [(&str, PathBuf); 2] =
+        [("RDMATRACE_WORKSPACE", paths::workspace()), ("RDMATRACE_RDMA_CORE_65", conda::rdma_core_65(sh)?)];
+    let settings = settings.map(|(name, path)| format!("{name}={}", path.display()));
+    Ok(["env".to_owned()].into_iter().chain(settings).collect())
+}
+
+/// Runs its arguments as root, with target/release on PATH.
+fn natively(sh: &Shell) -> Result<xshell::Cmd<'_>> {
+    Ok(as_root(sh, "env")?.arg(format!("PATH={}:{}", paths::release().display(), sh.var("PATH")?)))
+}
+
+/// Likewise, where the stand-in card is the RDMA device.
+pub fn on_card(sh: &Shell) -> Result<xshell::Cmd<'_>> {
+    debian::install(sh, &[debian::PROVIDERS])?;
+    Ok(natively(sh)?.arg("with-card"))
+}
