@@ -2,10 +2,10 @@
 
 /// Declares the counters of one scope, as an enum whose order is their order in every table.
 ///
-/// A row is `Variant, "name", Class, Unit, [uDAPL names], "help";`.
+/// A row is `Variant, "name", Class, Unit, [uDAPL names], "help";`. A [`Limit`] may follow the help, after a comma.
 macro_rules! counters {
     ($(#[$doc:meta])* $name:ident in $scope:ident {
-        $($variant:ident, $text:literal, $class:ident, $unit:ident, [$($dapl:literal),*], $help:literal;)*
+        $($variant:ident, $text:literal, $class:ident, $unit:ident, [$($dapl:literal),*], $help:literal $(, $limit:ident($why:literal))?;)*
     }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -27,6 +27,7 @@ macro_rules! counters {
                 unit: $crate::catalogue::Unit::$unit,
                 dapl: &[$($dapl),*],
                 help: $help,
+                limit: [$(Some($crate::catalogue::Limit::$limit($why)),)? None][0],
             }),*];
 
             fn index(self) -> usize {
@@ -88,6 +89,24 @@ pub enum Unit {
     Bytes,
 }
 
+/// Why no test moves a counter. Each holds the reason, in a sentence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limit {
+    /// It cannot be observed from outside a library, and is always unknown.
+    Unobservable(&'static str),
+    /// It is counted, but only a real card makes it move.
+    NeedsHardware(&'static str),
+}
+
+impl core::fmt::Display for Limit {
+    fn fmt(&self, formatter: &mut core::fmt::Formatter) -> core::fmt::Result {
+        match self {
+            Self::Unobservable(why) => write!(formatter, "Always unknown. {why}"),
+            Self::NeedsHardware(why) => write!(formatter, "Needs hardware. {why}"),
+        }
+    }
+}
+
 /// One row of the catalogue.
 #[derive(Clone, Copy, Debug)]
 pub struct Definition {
@@ -103,6 +122,8 @@ pub struct Definition {
     pub dapl: &'static [&'static str],
     /// What it counts, in a sentence.
     pub help: &'static str,
+    /// Why it cannot be observed, or why it needs hardware.
+    pub limit: Option<Limit>,
 }
 
 /// The counters of one scope.

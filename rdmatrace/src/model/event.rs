@@ -6,7 +6,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Errno, Id, QpState, Status};
+use super::{AsyncEvent, Connection, Errno, Id, QpState, Status};
 
 /// Whom an event or a finding is about, as far as is known.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -61,6 +61,10 @@ pub enum Happening {
     CallFailed { call: String, errno: Option<Errno>, arguments: BTreeMap<String, u64> },
     /// A control call succeeded after the same call had failed on that IA.
     CallRecovered { call: String },
+    /// The connection manager took a step.
+    Connection(Connection),
+    /// The kernel raised an asynchronous error, whether or not the program reads it. A QP or CQ has each once.
+    AsyncError { event: AsyncEvent },
 }
 
 impl fmt::Display for Happening {
@@ -76,6 +80,8 @@ impl fmt::Display for Happening {
             Self::CallFailed { call, errno: Some(errno), .. } => write!(formatter, "{call} failed: {errno}"),
             Self::CallFailed { call, errno: None, .. } => write!(formatter, "{call} failed"),
             Self::CallRecovered { call } => write!(formatter, "{call} succeeded again"),
+            Self::Connection(connection) => connection.fmt(formatter),
+            Self::AsyncError { event } => write!(formatter, "asynchronous error {event}"),
         }
     }
 }

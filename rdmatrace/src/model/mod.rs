@@ -2,6 +2,7 @@
 //!
 //! Every `_ns` field that names a moment is nanoseconds since counting began.
 
+mod connection;
 mod ep;
 mod event;
 mod finding;
@@ -14,6 +15,7 @@ mod report;
 mod values;
 mod verbs;
 
+pub use connection::*;
 pub use ep::*;
 pub use event::*;
 pub use finding::*;

@@ -94,6 +94,20 @@ named! {
     }
 }
 
+named! {
+    /// The asynchronous events that are errors.
+    AsyncEvent {
+        CqErr = 0, "CQ_ERR";
+        QpFatal = 1, "QP_FATAL";
+        QpReqErr = 2, "QP_REQ_ERR";
+        QpAccessErr = 3, "QP_ACCESS_ERR";
+        PathMigErr = 7, "PATH_MIG_ERR";
+        DeviceFatal = 8, "DEVICE_FATAL";
+        PortErr = 10, "PORT_ERR";
+        SrqErr = 14, "SRQ_ERR";
+    }
+}
+
 /// The status of a completion: an `ibv_wc_status`. It displays as its name and number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct Status(pub u32);

@@ -42,7 +42,8 @@ pub fn write_text(out: &mut impl Write) -> io::Result<()> {
         for row in of(scope) {
             let line = format!("  {:32} {:10} {:5}  {}", row.name, class(row), unit(row), row.dapl.join(" "));
             writeln!(out, "{}", line.trim_end())?;
-            wrap(row.help, 94).iter().try_for_each(|line| writeln!(out, "      {line}"))?;
+            let help = row.limit.map_or(row.help.to_owned(), |limit| format!("{} {limit}", row.help));
+            wrap(&help, 94).iter().try_for_each(|line| writeln!(out, "      {line}"))?;
         }
         writeln!(out)?;
     }
@@ -53,7 +54,7 @@ pub fn write_text(out: &mut impl Write) -> io::Result<()> {
 pub fn write_json(out: &mut impl Write) -> io::Result<()> {
     let rows = SCOPES.into_iter().flat_map(|(scope, name, _)| {
         of(scope).map(move |row| {
-            json!({ "name": row.name, "scope": name, "class": class(row), "unit": unit(row), "dapl": row.dapl, "help": row.help })
+            json!({ "name": row.name, "scope": name, "class": class(row), "unit": unit(row), "dapl": row.dapl, "help": row.help, "limit": row.limit.map(|limit| limit.to_string()) })
         })
     });
     super::json::write(out, &rows.collect::<Vec<_>>())

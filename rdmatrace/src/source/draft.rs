@@ -27,6 +27,10 @@ pub fn edit<T: Clone>(table: &mut Table<T>, id: Id) -> Option<&mut T> {
     table.get_mut(&id).map(Arc::make_mut)
 }
 
+fn is_queue(world: &World, id: &Id) -> bool {
+    world.evds.contains_key(id) || world.srqs.contains_key(id)
+}
+
 /// The present world, with the means to name, add and retire its objects.
 #[derive(Debug, Default)]
 pub struct Draft {
@@ -41,6 +45,8 @@ pub struct Draft {
     pub blank_srq: SrqValues,
     /// When counting began, on the monotonic clock.
     pub start_ns: u64,
+    /// The latest EVD or SRQ at each address in each process. The kernel names them by that address.
+    pub handles: HashMap<(Id, u64), Id>,
     published: World,
     events: Vec<Event>,
     events_dropped: u64,
@@ -72,8 +78,13 @@ impl Draft {
 
     /// Records an event about the object `id`.
     pub fn event(&mut self, time_ns: u64, id: Id, what: Happening) {
+        self.event_of(time_ns, self.world.subject(id), what);
+    }
+
+    /// Records an event about something that may not be listed.
+    pub fn event_of(&mut self, time_ns: u64, subject: Subject, what: Happening) {
         if self.events.len() < EVENTS_PER_FRAME {
-            self.events.push(Event { time_ns, subject: self.world.subject(id), what });
+            self.events.push(Event { time_ns, subject, what });
         } else {
             self.events_dropped += 1;
             let detail =
@@ -140,6 +151,11 @@ impl Draft {
         self.world.eps.get(self.eps.get(&(ia, qp_num))?).map(Arc::as_ref)
     }
 
+    /// The listed EVD or SRQ that `process` has at `address`.
+    pub fn handle(&self, process: Id, address: u64) -> Option<Id> {
+        self.handles.get(&(process, address)).copied().filter(|id| is_queue(&self.world, id))
+    }
+
     /// Moves an EP to `state`, with an event if that is a change.
     pub fn set_state(&mut self, time_ns: u64, id: Id, to: QpState, asked: bool) {
         let Some(from) = self.world.eps.get(&id).map(|ep| ep.state).filter(|from| *from != to) else {
@@ -198,6 +214,9 @@ impl Draft {
         };
         for id in self.ended.iter_mut().zip(kept).flat_map(oldest).collect::<Vec<_>>() {
             self.forget(id);
+        }
+        if self.handles.len() > 2 * (self.world.evds.len() + self.world.srqs.len()) {
+            self.handles.retain(|_, id| is_queue(&self.world, id));
         }
     }
 
