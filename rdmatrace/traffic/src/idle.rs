@@ -10,7 +10,7 @@ use crate::verbs::{self, Cq};
 /// The longest sleep, which bounds how late a thread sees that it should stop.
 pub const MAX_SLEEP: Duration = Duration::from_millis(20);
 /// Empty turns after which a thread that polls flat out lets others run, a software device among them.
-const TURNS_PER_YIELD: u32 = 64;
+const TURNS_PER_YIELD: u32 = 1024;
 /// Empty turns after which a frugal thread starts to nap between polls.
 const TURNS_BEFORE_NAPS: u32 = 256;
 /// Each nap is this much longer than the last, so that it adds a small part to the wait so far.

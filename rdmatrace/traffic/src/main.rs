@@ -4,6 +4,7 @@
 //! the far end of a `wire`.
 
 mod cli;
+mod clock;
 mod fault;
 mod host;
 mod idle;

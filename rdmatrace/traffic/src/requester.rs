@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
 
+use crate::clock::{self, Burst, Pace};
 use crate::host::Host;
 use crate::idle::Idler;
 use crate::meter::Tally;
@@ -24,8 +25,6 @@ const POSTS_PER_TURN: u32 = 32;
 /// Busy turns between two looks at the clock.
 const TURNS_PER_LOOK: u32 = 16;
 const CHORE_INTERVAL_NS: u64 = 5_000_000;
-/// How much lost time a paced thread makes up for in a burst.
-const MAX_CATCH_UP_NS: f64 = 100e6;
 
 /// One thread's share of a run.
 pub struct Job {
@@ -56,10 +55,9 @@ struct Requester<'a> {
     unfinished: usize,
     /// Signaled requests that have not completed.
     awaited: u64,
-    /// The time between requests, and when the next is due, if there is a rate.
-    pace_ns: Option<(f64, f64)>,
+    pace: Option<Pace>,
     churn: u64,
-    epoch: Instant,
+
     tally: Tally,
     script: Script,
     cq: Rc<Cq>,
@@ -76,9 +74,9 @@ pub fn run(host: &Host, job: &Job, wire: Option<Wire>, seat: &mut Seat) -> Resul
         queue: VecDeque::with_capacity(job.quotas.len()),
         unfinished: 0,
         awaited: 0,
-        pace_ns: job.requests_per_second.map(|rate| (1e9 / rate, 0.0)),
+        pace: None,
         churn: job.churn.map_or(u64::MAX, NonZeroU64::get),
-        epoch: Instant::now(),
+
         tally: Tally::default(),
         script: Script::new(device, workload)?,
         cq: Cq::new(
@@ -97,7 +95,7 @@ pub fn run(host: &Host, job: &Job, wire: Option<Wire>, seat: &mut Seat) -> Resul
         requester.tracks.push(track);
     }
     seat.ready(|| requester.peer.tend())?;
-    let outcome = requester.drive(seat);
+    let outcome = requester.drive(job, seat);
     host.meter.add(&mut requester.tally);
     outcome?;
     (0..requester.tracks.len()).try_for_each(|index| requester.settle(index))?;
@@ -117,11 +115,14 @@ impl Requester<'_> {
         Ok(Track { stream, limit, left: quota - limit, lost: 0, is_queued: false, is_done: false })
     }
 
-    fn drive(&mut self, seat: &Seat) -> Result<()> {
+    fn drive(&mut self, job: &Job, seat: &Seat) -> Result<()> {
         let mut room = Completions::default();
-        let mut idler = Idler::new(self.script.workload.events, self.pace_ns.is_some());
-        let (mut is_stopping, mut turns, mut chores_ns, mut progressed_ns) = (false, 0u32, 0, 0);
-        (self.epoch, self.unfinished) = (Instant::now(), self.tracks.len());
+        let mut idler = Idler::new(self.script.workload.events, job.lane.paced);
+        let start_ns = clock::now_ns();
+        let (mut is_stopping, mut turns, mut chores_ns, mut progressed_ns) =
+            (false, 0u32, start_ns, start_ns);
+        self.pace = job.requests_per_second.map(Pace::new);
+        self.unfinished = self.tracks.len();
         (0..self.tracks.len()).try_for_each(|index| self.resume(index))?;
         while self.unfinished > 0 {
             if !is_stopping && seat.is_stopping() {
@@ -133,7 +134,7 @@ impl Requester<'_> {
             turns = turns.wrapping_add(1);
             let looks = if busy {
                 idler.reset();
-                turns.is_multiple_of(TURNS_PER_LOOK) || self.pace_ns.is_some()
+                turns.is_multiple_of(TURNS_PER_LOOK) || self.pace.is_some()
             } else {
                 let (responder_cq, socket) = self.peer.wakers();
                 self.unfinished > 0
@@ -147,7 +148,7 @@ impl Requester<'_> {
             if !looks {
                 continue;
             }
-            let now_ns = clock_ns(self.epoch);
+            let now_ns = clock::now_ns();
             if now_ns - chores_ns >= CHORE_INTERVAL_NS || (self.script.workload.events && !busy) {
                 chores_ns = now_ns;
                 // Poll once more before blaming the device: this process may itself have been stopped.
@@ -167,18 +168,13 @@ impl Requester<'_> {
     }
 
     fn until_due(&self) -> Duration {
-        match self.pace_ns {
-            Some((_, due_ns)) if !self.queue.is_empty() => {
-                Duration::from_nanos((due_ns as u64).saturating_sub(clock_ns(self.epoch)))
-            }
-            _ => Duration::MAX,
-        }
+        self.pace.as_ref().filter(|_| !self.queue.is_empty()).map_or(Duration::MAX, Pace::until_due)
     }
 
     #[inline]
     fn post(&mut self) -> Result<bool> {
-        let (epoch, mut posts) = (self.epoch, 0);
-        let paced_now_ns = if self.pace_ns.is_some() { clock_ns(epoch) as f64 } else { 0.0 };
+        let (mut burst, mut posts) = (Burst::default(), 0);
+
         while let Some(&index) = self.queue.front().filter(|_| posts < POSTS_PER_TURN) {
             let track = &mut self.tracks[index];
             let length = track.stream.next_list(&self.script.workload);
@@ -187,13 +183,10 @@ impl Requester<'_> {
                 self.queue.pop_front();
                 continue;
             }
-            if let Some((interval_ns, due_ns)) = &mut self.pace_ns {
-                if *due_ns > paced_now_ns {
-                    break;
-                }
-                *due_ns = due_ns.max(paced_now_ns - MAX_CATCH_UP_NS) + *interval_ns * length as f64;
+            if self.pace.as_mut().is_some_and(|pace| !pace.admit(length)) {
+                break;
             }
-            self.awaited += track.stream.post(&self.script, length, || clock_ns(epoch))?;
+            self.awaited += track.stream.post(&self.script, length, || burst.stamp_ns())?;
             posts += 1;
             if self.queue.len() > 1 {
                 self.queue.rotate_left(1);
@@ -207,7 +200,7 @@ impl Requester<'_> {
         let mut any = false;
         while self.awaited > 0 {
             let completions = self.cq.poll(room)?;
-            let now_ns = if completions.is_empty() { 0 } else { clock_ns(self.epoch) };
+            let now_ns = if completions.is_empty() { 0 } else { clock::now_ns() };
             for completion in completions {
                 let index = Stream::index_of(completion.id());
                 let track = self.tracks.get_mut(index).context("a completion names no QP of ours")?;
@@ -290,7 +283,7 @@ impl Requester<'_> {
 
     /// Ends each track as soon as it can: after one more request if its last was unsignaled.
     fn wind_down(&mut self) -> Result<()> {
-        self.pace_ns = None;
+        self.pace = None;
         for index in 0..self.tracks.len() {
             let Track { stream, limit, left, is_done, .. } = &mut self.tracks[index];
             *limit = stream.posted + u64::from(stream.posted > stream.signaled);
@@ -301,10 +294,4 @@ impl Requester<'_> {
         }
         Ok(())
     }
-}
-
-#[inline]
-fn clock_ns(epoch: Instant) -> u64 {
-    let elapsed = epoch.elapsed();
-    elapsed.as_secs() * 1_000_000_000 + u64::from(elapsed.subsec_nanos())
 }

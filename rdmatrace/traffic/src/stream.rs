@@ -141,37 +141,40 @@ impl Stream {
             if end - self.signaled >= signal_every || end == self.pause_at { clock_ns() } else { 0 };
         let (far, sink) = (self.connection.far.region, self.sink.as_ref().unwrap_or(&script.source));
         let mut signals = 0;
-        let requests = (self.posted..end).map(|number| {
-            let Draw { op, bytes, pieces } = script.dice.roll(&mut self.rng);
-            let (slot, window) = script.place(number, if op.arrives() { self.arrivals } else { number });
-            let mut operand = number;
-            let (local, remote_at) = match op {
-                Op::Send | Op::SendImm => (script.source.span(window, bytes), 0),
-                Op::Write | Op::WriteImm => {
-                    self.written_bytes += u64::from(bytes);
-                    (script.source.span(window, bytes), script.layout.writes_at + slot)
+        let requests = (self.posted..end).map(
+            #[inline(always)]
+            |number| {
+                let Draw { op, bytes, pieces } = script.dice.roll(&mut self.rng);
+                let (slot, window) = script.place(number, if op.arrives() { self.arrivals } else { number });
+                let mut operand = number;
+                let (local, remote_at) = match op {
+                    Op::Send | Op::SendImm => (script.source.span(window, bytes), 0),
+                    Op::Write | Op::WriteImm => {
+                        self.written_bytes += u64::from(bytes);
+                        (script.source.span(window, bytes), script.layout.writes_at + slot)
+                    }
+                    Op::Read => (sink.span(slot, bytes), Layout::READS_AT + window),
+                    Op::CmpSwap | Op::FetchAdd => {
+                        operand = self.atomics_posted;
+                        self.atomics_posted += 1;
+                        (sink.span(slot, bytes), Layout::ATOMIC_AT)
+                    }
+                };
+                self.arrivals += u64::from(op.arrives());
+                self.posted_bytes += u64::from(bytes);
+                let mask = self.pending.len() - 1;
+                self.pending[number as usize & mask] =
+                    Pending { op, bytes, running_bytes: self.posted_bytes, posted_ns };
+                let signaled = number + 1 - self.signaled == signal_every || number + 1 == self.pause_at;
+                if signaled {
+                    self.signaled = number + 1;
+                    signals += 1;
                 }
-                Op::Read => (sink.span(slot, bytes), Layout::READS_AT + window),
-                Op::CmpSwap | Op::FetchAdd => {
-                    operand = self.atomics_posted;
-                    self.atomics_posted += 1;
-                    (sink.span(slot, bytes), Layout::ATOMIC_AT)
-                }
-            };
-            self.arrivals += u64::from(op.arrives());
-            self.posted_bytes += u64::from(bytes);
-            let mask = self.pending.len() - 1;
-            self.pending[number as usize & mask] =
-                Pending { op, bytes, running_bytes: self.posted_bytes, posted_ns };
-            let signaled = number + 1 - self.signaled == signal_every || number + 1 == self.pause_at;
-            if signaled {
-                self.signaled = number + 1;
-                signals += 1;
-            }
-            let (id, inline) =
-                (self.tag | u64::from(number as u32), bytes <= workload.inline && !op.fetches());
-            Request { id, op, local, pieces, remote: far.offset(remote_at), operand, signaled, inline }
-        });
+                let (id, inline) =
+                    (self.tag | u64::from(number as u32), bytes <= workload.inline && !op.fetches());
+                Request { id, op, local, pieces, remote: far.offset(remote_at), operand, signaled, inline }
+            },
+        );
         let posted = self.connection.qp.post(requests);
         self.posted = end;
         posted.map(|()| signals).with_context(|| format!("QP {} refuses a request", self.connection.qp.num()))
