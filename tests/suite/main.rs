@@ -5,9 +5,11 @@ use std::process::ExitCode;
 use rdmatrace_tests::Suite;
 
 mod fixtures;
+mod generator;
 
 fn main() -> ExitCode {
     let mut suite = Suite::default();
     suite.area("fixtures", fixtures::register);
+    suite.area("generator", generator::register);
     suite.main()
 }

@@ -53,12 +53,13 @@ fn main() -> ExitCode {
 }
 
 fn generate(cli: &Cli) -> Result<()> {
+    stage::catch_signals()?;
     // Opened first, so that a bad path costs no run. An earlier ledger is kept until there is a new one.
     let cannot_write =
         || format!("cannot write the ledger {:?}", cli.ledger.as_deref().unwrap_or("".as_ref()));
     let file = cli.ledger.as_ref().map(|path| File::options().create(true).append(true).open(path));
     let file = file.transpose().with_context(cannot_write)?;
-    stage::catch_signals()?;
+
     let fault = cli.cue().map(|cue| cue.fault);
     if fault.is_some_and(|fault| fault.needs_memlock_limit()) {
         fault::limit_locked_memory()?;

@@ -207,7 +207,10 @@ fn survey(name: &str, context: &Context, selector: &Selector) -> Result<(sys::ib
     let mut limits = sys::ibv_device_attr::blank();
     // SAFETY: the context is open.
     status("ibv_query_device", unsafe { sys::ibv_query_device(context.raw.as_ptr(), &mut limits) })?;
-    let mut best = Err(anyhow!("no such port is free; it has {}", limits.phys_port_cnt));
+    let mut best = Err(match selector.port {
+        Some(port) => anyhow!("there is no port {port}"),
+        None => anyhow!("there is no other port"),
+    });
     for number in 1..=limits.phys_port_cnt {
         let excepted =
             selector.except.as_ref().is_some_and(|(device, port)| device == name && *port == number);
