@@ -6,3 +6,4 @@ pub mod command;
 pub mod model;
 pub mod output;
 pub mod source;
+pub mod tui;

@@ -145,7 +145,7 @@ impl Run {
 }
 
 /// Replaces the file's content only now, so that a run that fails to start loses no earlier report.
-fn write_json(file: File, report: &Report) -> Result<()> {
+pub fn write_json(file: File, report: &Report) -> Result<()> {
     if file.metadata()?.is_file() {
         file.set_len(0)?;
     }

@@ -1,9 +1,11 @@
 //! One module per subcommand: the only code that wires the layers together.
 
 pub mod counters;
+pub mod dashboard;
 pub mod generate;
 pub mod live;
 pub mod stat;
+mod transcript;
 
 use std::process::ExitCode;
 
@@ -14,6 +16,7 @@ use crate::cli::{Cli, Command};
 /// Does what the command line asks.
 pub async fn run(cli: Cli) -> Result<ExitCode> {
     match cli.subcommand {
+        None if dashboard::has_terminal() => dashboard::run(cli.live).await,
         None => stat::run(cli.live.into()).await,
         Some(Command::Stat(args)) => stat::run(args).await,
         Some(Command::Counters(args)) => counters::run(&args),

@@ -57,6 +57,11 @@ impl Report {
         self.processes.iter().flat_map(|process| process.ias.iter().map(move |ia| (process, ia)))
     }
 
+    /// Whether it covers every RDMA user on the host, rather than given targets.
+    pub fn is_of_host(&self) -> bool {
+        self.engine == Engine::Passive && !self.processes.iter().any(|process| process.named)
+    }
+
     /// The ports of the device that `ia` uses.
     pub fn ports_of<'a>(&'a self, ia: &'a IaReport) -> impl Iterator<Item = &'a PortReport> {
         self.ports.iter().filter(|port| port.port.device == ia.device)

@@ -67,6 +67,11 @@ pub fn clock(seconds: f64) -> String {
     }
 }
 
+/// A moment to the millisecond, such as 1:05.250.
+pub fn moment(ns: u64) -> String {
+    format!("{}.{:03}", clock((ns / 1_000_000_000) as f64), ns / 1_000_000 % 1000)
+}
+
 /// The columns that `text` takes on a terminal.
 pub fn width(text: &str) -> usize {
     unicode_width::UnicodeWidthStr::width(text)

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use super::columns::{port, process_name};
 use super::human::{self, or_dash, plain};
-use super::text::finding_title;
+use super::text::{CHEAPER_ENGINES, finding_title};
 use crate::model::*;
 
 /// The share of a core above which the cheaper engines are suggested.
@@ -129,7 +129,7 @@ impl Lines {
         self.ended =
             report.processes.iter().filter(|process| process.exited).map(|process| process.id).collect();
         let named = || report.processes.iter().filter(|process| process.named);
-        if named().next().is_none() {
+        if report.is_of_host() {
             for it in &report.ports {
                 let tx = bandwidth(it.recent.tx_bytes, it.port.tx_bytes);
                 let rx = bandwidth(it.recent.rx_bytes, it.port.rx_bytes);
@@ -186,10 +186,7 @@ impl Lines {
             && self.told.insert(("cost".to_owned(), None))
         {
             let cost = human::percent(cost);
-            writeln!(
-                out,
-                "# tracing costs the target about {cost} of a core; --engine inline costs far less, and --engine passive nothing"
-            )?;
+            writeln!(out, "# tracing costs the target about {cost} of a core; {CHEAPER_ENGINES}")?;
         }
         Ok(())
     }

@@ -20,6 +20,10 @@ pub enum Cell {
     Bytes(u64),
     /// Bytes per second.
     Bandwidth(f64),
+    /// Packets per second.
+    PacketRate(f64),
+    /// Nanoseconds since counting began.
+    Moment(u64),
     /// Nanoseconds.
     Duration(u64),
     /// A share of a whole.
@@ -43,10 +47,14 @@ impl Cell {
     pub fn magnitude(&self) -> Option<f64> {
         match *self {
             Self::Unknown | Self::Text(_) => None,
-            Self::Number(value) | Self::Bytes(value) | Self::Duration(value) | Self::Level(value, _) => {
-                Some(value as f64)
+            Self::Number(value)
+            | Self::Bytes(value)
+            | Self::Moment(value)
+            | Self::Duration(value)
+            | Self::Level(value, _) => Some(value as f64),
+            Self::Amount(value) | Self::PacketRate(value) | Self::Bandwidth(value) | Self::Share(value) => {
+                Some(value)
             }
-            Self::Amount(value) | Self::Bandwidth(value) | Self::Share(value) => Some(value),
         }
     }
 
@@ -68,6 +76,8 @@ impl fmt::Display for Cell {
             Self::Amount(value) => human::count(value),
             Self::Bytes(value) => human::bytes(value),
             Self::Bandwidth(bytes_per_s) => human::bandwidth(bytes_per_s),
+            Self::PacketRate(rate) => format!("{} p/s", human::count(rate)),
+            Self::Moment(ns) => human::moment(ns),
             Self::Duration(ns) => human::duration(ns),
             Self::Share(share) => human::percent(share),
             Self::Level(level, Some(limit)) => format!("{level}/{limit}"),

@@ -11,6 +11,9 @@ use super::table::{self, Column, Row};
 use super::{Pattern, readings};
 use crate::model::*;
 
+/// What to do when tracing costs much.
+pub const CHEAPER_ENGINES: &str = "--engine inline costs far less, and --engine passive nothing";
+
 const WIDTH: usize = 100;
 /// The most rows in a table of EPs or EVDs.
 const ROWS_SHOWN: usize = 32;
@@ -116,7 +119,7 @@ fn moved<'a>(values: impl Iterator<Item = (&'a str, Option<u64>)>) -> Vec<String
 }
 
 /// The versions that whoever reads a ticket asks for first.
-fn versions(report: &Report) -> Vec<String> {
+pub fn versions(report: &Report) -> Vec<String> {
     let libraries = report.processes.iter().filter_map(|process| process.verbs_library.as_deref());
     let providers = report.ias().filter_map(|(_, ia)| ia.provider.as_deref());
     let used = |port: &&PortReport| {
@@ -253,15 +256,19 @@ fn write_events(out: &mut impl Write, report: &Report) -> io::Result<()> {
     })
 }
 
-/// Writes what was not seen, and what seeing cost.
-pub fn write_health(out: &mut impl Write, report: &Report) -> io::Result<()> {
-    let Health { complete, gaps, cost_ns } = &report.health;
-    let verdict = match (report.engine, complete) {
+/// Whether every verbs call was seen, in words.
+pub fn completeness(report: &Report) -> &'static str {
+    match (report.engine, report.health.complete) {
         (Engine::Passive, _) => "the passive engine sees no verbs calls",
         (_, true) => "no verbs call was missed",
         (_, false) => "INCOMPLETE, verbs calls may have been missed",
-    };
-    writeln!(out, "\nHealth: {verdict}")?;
+    }
+}
+
+/// Writes what was not seen, and what seeing cost.
+pub fn write_health(out: &mut impl Write, report: &Report) -> io::Result<()> {
+    let Health { gaps, cost_ns, .. } = &report.health;
+    writeln!(out, "\nHealth: {}", completeness(report))?;
     for gap in gaps {
         labelled(out, "- ", wrap(&format!("{}: {}", gap.id, gap.detail), WIDTH - 4))?;
     }

@@ -1,0 +1,76 @@
+//! Lists of counters, each with its total and its rate.
+
+use rdmatrace_common::catalogue::{Class, Unit};
+
+use crate::model::*;
+use crate::output::human::{self, or_dash, plain};
+use crate::tui::layout::{Block, Line, heading, line, spread};
+use crate::tui::theme;
+
+/// The greatest total that is written in full.
+const EXACT_UP_TO: u64 = 99_999_999;
+
+fn count(value: u64) -> String {
+    if value <= EXACT_UP_TO { value.to_string() } else { human::count(value as f64) }
+}
+
+/// A heading over rows of a name, a total and a rate. Those that have moved come first.
+fn list(title: &str, mut rows: Vec<(bool, &str, String, String)>, width: usize) -> Block {
+    rows.sort_by_key(|(moved, ..)| !moved);
+    let row = |(moved, name, total, rate): (bool, &str, String, String)| {
+        let style = if moved { theme::PLAIN } else { theme::FAINT };
+        spread(line(plain(name), style), line(format!("{total} {rate:>8}"), style), width)
+    };
+    let title: Option<Line> = (!rows.is_empty()).then(|| heading(title.to_owned(), "total    per s", width));
+    title.into_iter().chain(rows.into_iter().map(row)).collect()
+}
+
+/// Every counter of one object.
+pub fn of<C: Counter, const N: usize>(
+    title: &str,
+    report: &Report,
+    totals: &Values<C, N>,
+    recent: &Values<C, N>,
+    width: usize,
+) -> Block {
+    let row = |(counter, total): (C, Option<u64>)| {
+        let definition = counter.definition();
+        let rate = report.rate(recent.get(counter));
+        let (total_text, rate) = match definition.unit {
+            Unit::Bytes => (or_dash(total, human::bytes), or_dash(rate, |rate| human::bytes(rate as u64))),
+            Unit::Count => (or_dash(total, count), or_dash(rate, human::count)),
+        };
+        (
+            total > Some(0),
+            definition.name,
+            total_text,
+            if definition.class == Class::Counter { rate } else { String::new() },
+        )
+    };
+    list(title, totals.iter().map(row).collect(), width)
+}
+
+/// A port's link, diagnostic and CM counters, as their gains over the window.
+pub fn of_port(report: &Report, it: &PortReport, width: usize) -> [Block; 3] {
+    [
+        (PortGroup::Link, "Link counters"),
+        (PortGroup::Diag, "Diagnostic counters"),
+        (PortGroup::Cm, "CM counters"),
+    ]
+    .map(|(group, title)| {
+        let rows =
+            it.port.counters.iter().filter(|(_, counter)| counter.group == group).map(|(name, counter)| {
+                let rate = or_dash(
+                    report.rate(it.recent.counters.get(name).and_then(|recent| recent.delta)),
+                    human::count,
+                );
+                match counter.state {
+                    Reading::Saturated => {
+                        (true, name.as_str(), "saturated".to_owned(), human::UNKNOWN.to_owned())
+                    }
+                    _ => (counter.delta > Some(0), name.as_str(), or_dash(counter.delta, count), rate),
+                }
+            });
+        list(title, rows.collect(), width)
+    })
+}

@@ -1,0 +1,217 @@
+//! The pages of IAs, queue pairs, completion queues and ports.
+
+use rdmatrace_common::buckets::{LATENCY, SIZE};
+
+use super::settings::{self, text};
+use super::{counters, prose};
+use crate::model::*;
+use crate::output::columns::{self, process_name};
+use crate::output::human::{self, plain};
+use crate::output::table::{self, Row};
+use crate::tui::app::Scene;
+use crate::tui::chart;
+use crate::tui::layout::{Block, Columns, Line, heading, line, span};
+use crate::tui::theme;
+
+const CHART_LINES: usize = 3;
+const EVENTS_SHOWN: usize = 10;
+/// The least width of a block.
+const BLOCK_WIDTH: usize = 39;
+
+/// What every object's page has: its name, its findings, its charts, then its own blocks and its events.
+struct Page<'a> {
+    scene: &'a Scene,
+    id: Id,
+    name: String,
+    charts: [&'static str; 2],
+    width: usize,
+}
+
+impl<'a> Page<'a> {
+    fn new(scene: &'a Scene, id: Id, name: String, width: usize) -> Self {
+        Self { scene, id, name, charts: chart::TRAFFIC, width }
+    }
+
+    fn finish<T>(self, row: &Row<T>, blocks: Block) -> Block {
+        let Self { scene, id, name, charts, width } = self;
+        let owner =
+            row.owner.map(|(process, ia)| format!("  {} on {}", process_name(process), plain(&ia.device)));
+        let mut lines = vec![Line::from(vec![span(name, theme::KEY), owner.unwrap_or_default().into()])];
+        for finding in scene.report.findings.iter().filter(|finding| finding.subject.object == Some(id)) {
+            lines.extend(prose::explain(finding, width));
+            lines.push(Line::default());
+        }
+        lines.extend(chart::pair(&scene.history, id, charts, width, CHART_LINES));
+        lines.extend(blocks);
+        if scene.report.events.iter().any(|event| event.subject.object == Some(id)) {
+            lines.push(Line::default());
+            lines.extend(prose::latest_events(&scene.report, Some(id), width, EVENTS_SHOWN));
+        }
+        lines
+    }
+}
+
+fn latency(name: &str, times: &LatencyReport, width: usize) -> Block {
+    let note = format!("{} {}", times.count, if times.sampled { "sampled" } else { "timed" });
+    let figures = [
+        ("min", times.min_ns),
+        ("p50", times.p50_ns),
+        ("mean", times.mean_ns),
+        ("p99", times.p99_ns),
+        ("max", times.max_ns),
+    ];
+    let figures = figures.map(|(name, ns)| format!("{name} {}", human::duration(ns)));
+    let mut block = vec![heading(format!("Latency of {name}"), &note, width)];
+    block.extend(human::fill(figures, "  ", width).into_iter().map(Line::from));
+    block.extend(chart::histogram(&times.buckets, LATENCY, human::duration, width));
+    block
+}
+
+fn histograms(ep: &EpReport, width: usize) -> Vec<Block> {
+    let Some(kinds) = &ep.latency else {
+        let why = if ep.ep.visible {
+            "- (completions cannot be matched)"
+        } else {
+            "- (its verbs calls are not visible)"
+        };
+        return vec![vec![heading("Latency", "", width), line(why, theme::FAINT)]];
+    };
+    let timed = Timed::ALL.iter().filter_map(|(kind, name)| Some(latency(name, kinds.get(kind)?, width)));
+    timed.collect()
+}
+
+fn sizes(ep: &EpReport, width: usize) -> Block {
+    let Some(sizes) = ep.sizes.as_ref().filter(|sizes| !sizes.is_empty()) else { return Block::new() };
+    [heading("Message sizes", "", width)]
+        .into_iter()
+        .chain(chart::histogram(sizes, SIZE, human::bytes, width))
+        .collect()
+}
+
+fn queues(row: &Row<EpReport>, width: usize) -> Block {
+    use columns::ep::*;
+    let cell = |column: table::Column<EpReport>| text(Some((column.cell)(row)));
+    let wrapped = if row.it.packets.may_have_wrapped { " or more" } else { "" };
+    let mut rows = vec![
+        ("send window", cell(WINDOW)),
+        ("receive depth", cell(RECV_DEPTH)),
+        ("oldest request", cell(OLDEST)),
+        ("packets out", row.it.packets.tx.map(|count| format!("{count}{wrapped}"))),
+        ("packets in", row.it.packets.rx.map(|count| format!("{count}{wrapped}"))),
+    ];
+    rows.extend(
+        row.it.waiting.map(|it| {
+            ("waits for", Some(format!("{} of {} B, wr_id {:#x}", it.opcode, it.length, it.wr_id)))
+        }),
+    );
+    let statuses = row.it.trouble.iter().flat_map(|trouble| &trouble.statuses);
+    rows.extend(statuses.map(|(status, count)| ("completions", Some(format!("{count} {status}")))));
+    settings::list("Queues", &rows, width)
+}
+
+/// The page of a queue pair.
+pub fn ep(row: &Row<EpReport>, scene: &Scene, width: usize) -> Block {
+    let (it, columns) = (row.it, Columns::new(width, BLOCK_WIDTH, 4));
+    let [connection, limits] = settings::of_ep(&it.ep, columns.width);
+    let mut blocks = vec![connection];
+    blocks.extend(histograms(it, columns.width));
+    blocks.extend([sizes(it, columns.width), queues(row, columns.width), limits]);
+    blocks.push(counters::of("Counters", row.report, &it.counters, &it.recent, columns.width));
+    let name = format!("QP {}  {} {}", it.ep.qp_num, it.ep.kind, (columns::ep::STATE.cell)(row));
+    Page::new(scene, it.ep.id, name, width).finish(row, columns.flow(blocks))
+}
+
+/// The page of one process's use of one device.
+pub fn ia(row: &Row<IaReport>, scene: &Scene, width: usize) -> Block {
+    let (it, columns) = (row.it, Columns::new(width, BLOCK_WIDTH, 4));
+    let range = |range: Option<(u64, u64)>| range.map(|(least, greatest)| format!("{least} to {greatest}"));
+    let facts = [
+        ("provider", it.provider.clone()),
+        ("library", row.owner.and_then(|(process, _)| process.verbs_library.clone())),
+        ("send windows", range(it.send_windows)),
+        ("recv depths", range(it.recv_depths)),
+    ];
+    let mut blocks = vec![
+        counters::of("Own counters", row.report, &it.counters, &it.recent, columns.width),
+        settings::list("Adapter", &facts, columns.width),
+        counters::of("All its EPs", row.report, &it.totals, &it.recent_totals, columns.width),
+        counters::of("All its EVDs", row.report, &it.evd_totals, &it.recent_evd_totals, columns.width),
+    ];
+    for srq in it.srqs.iter().filter(|srq| srq.life.destroyed_ns.is_none()).take(16) {
+        blocks.push(counters::of(
+            &format!("SRQ {}", srq.number),
+            row.report,
+            &srq.counters,
+            &srq.recent,
+            columns.width,
+        ));
+    }
+    Page::new(scene, it.id, "IA".to_owned(), width).finish(row, columns.flow(blocks))
+}
+
+/// The page of a completion queue.
+pub fn evd(row: &Row<EvdReport>, scene: &Scene, width: usize) -> Block {
+    let (it, columns) = (row.it, Columns::new(width, BLOCK_WIDTH, 2));
+    let eps = row.owner.into_iter().flat_map(|(_, ia)| &ia.eps);
+    let users: Vec<u32> = eps
+        .filter(|user| [user.ep.send_cq, user.ep.recv_cq].contains(&Some(it.id)))
+        .map(|user| user.ep.qp_num)
+        .collect();
+    let mut named: Vec<String> = users.iter().take(12).map(u32::to_string).collect();
+    named.extend((users.len() > named.len()).then(|| format!("and {} more", users.len() - named.len())));
+    let facts = [
+        ("size", it.size.map(|size| format!("{size} completions"))),
+        ("created", settings::life(it.life)),
+        ("QPs", (!named.is_empty()).then(|| named.join(" "))),
+    ];
+    let blocks = [
+        counters::of("Counters", row.report, &it.counters, &it.recent, columns.width),
+        settings::list("Queue", &facts, columns.width),
+    ];
+    let page = Page::new(scene, it.id, format!("CQ {}", it.number), width);
+    Page { charts: ["Polls", "Completions"], ..page }.finish(row, columns.flow(blocks))
+}
+
+/// The page of a port.
+pub fn port(row: &Row<PortReport>, scene: &Scene, width: usize) -> Block {
+    let port = &row.it.port;
+    let longest = port.counters.keys().map(|name| human::width(name)).max().unwrap_or(0);
+    let columns = Columns::new(width, (longest + 12).max(BLOCK_WIDTH), 4);
+    let facts = [
+        ("state", port.state.clone()),
+        ("physical", port.physical_state.clone()),
+        ("link layer", port.link_layer.clone()),
+        ("rate", port.rate_bits_per_s.map(|bits| human::bandwidth(bits as f64 / 8.0))),
+        ("MTU", port.mtu_bytes.map(|bytes| format!("{bytes} B"))),
+        ("LID", text(port.lid)),
+        ("firmware", port.firmware.clone()),
+    ];
+    let blocks = counters::of_port(row.report, row.it, columns.width).into_iter().chain([settings::list(
+        "Link",
+        &facts,
+        columns.width,
+    )]);
+    Page::new(scene, port.id, format!("Port {}", columns::port::name(port)), width)
+        .finish(row, columns.flow(blocks))
+}
+
+/// The page of the object `id`, whatever its kind; empty if it is not listed.
+pub fn of(id: Id, scene: &Scene, width: usize) -> Block {
+    let report = &scene.report;
+    let page =
+        table::rows(report, |ia| &ia.eps).find(|row| row.it.ep.id == id).map(|row| ep(&row, scene, width));
+    page.or_else(|| {
+        table::rows(report, |ia| &ia.evds).find(|row| row.it.id == id).map(|row| evd(&row, scene, width))
+    })
+    .or_else(|| {
+        table::rows(report, std::slice::from_ref)
+            .find(|row| row.it.id == id)
+            .map(|row| ia(&row, scene, width))
+    })
+    .or_else(|| {
+        table::ownerless(report, &report.ports)
+            .find(|row| row.it.port.id == id)
+            .map(|row| port(&row, scene, width))
+    })
+    .unwrap_or_default()
+}
