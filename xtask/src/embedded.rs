@@ -51,7 +51,9 @@ impl Object {
         );
         if self.target == BPF {
             let library = toolchain::rust_library_source(sh)?;
-            flags.push(format!("-Clinker={}", toolchain::bpf_linker(sh)?.display()));
+            if subcommand == "build" {
+                flags.push(format!("-Clinker={}", toolchain::bpf_linker(sh)?.display()));
+            }
             cargo = cargo
                 .arg("-Zbuild-std=core")
                 .env("RUSTC_BOOTSTRAP", "1")
@@ -91,7 +93,8 @@ impl Object {
         Ok(hash.replace("  -", "\n"))
     }
 
-    fn is_fresh(&self, sh: &Shell) -> Result<bool> {
+    /// Whether the committed object was built from the sources as they are.
+    pub fn is_fresh(&self, sh: &Shell) -> Result<bool> {
         let exists = sh.path_exists(self.path()) && sh.path_exists(self.stamp_path());
         Ok(exists && sh.read_file(self.stamp_path())? == self.stamp(sh)?)
     }

@@ -1,6 +1,8 @@
 //! `cargo xtask`: everything that building, testing and measuring rdmatrace takes.
 
+mod checks;
 mod compile;
+mod demo;
 mod e2e;
 mod embedded;
 mod paths;
@@ -16,12 +18,26 @@ use clap::Parser;
 use xshell::Shell;
 
 use crate::compile::{GENERATOR, TEST_BED, TRACER};
+use crate::setup::debian;
 use crate::tally::Tally;
 
 /// Builds, tests and measures rdmatrace. Each command first installs what it needs.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Show the dashboard on generated traffic, in a virtual machine: no RDMA card is needed
+    Demo(demo::Demo),
+    /// Run the lints, the unit tests and the end-to-end tests
+    Test {
+        /// Run the long end-to-end tests, which CI leaves out, in place of all that
+        #[arg(long)]
+        long: bool,
+    },
+    /// Measure what tracing costs, on the stand-in card
+    Bench {
+        /// Only these sections [default: all]
+        sections: Vec<String>,
+    },
     /// Build target/release/rdmatrace and rdmatrace-gen
     Build,
     /// Rebuild the committed objects that the tracer embeds
@@ -50,6 +66,14 @@ fn run(task: Task) -> Result<ExitCode> {
     // Debian keeps modprobe and depmod off an ordinary user's PATH.
     sh.set_var("PATH", format!("{}:/usr/sbin:/sbin", sh.var("PATH")?));
     match task {
+        Task::Demo(demo) => return demo.run(sh),
+        Task::Test { long } => return checks::run(sh, long),
+        Task::Bench { sections } => {
+            compile::groups(sh, &[TRACER, TEST_BED])?;
+            debian::install(sh, &[debian::BENCH])?;
+            let bench = e2e::on_card(sh)?.args(e2e::harness_environment(sh)?).arg("bench").args(sections);
+            return Err(Command::from(bench).exec().into());
+        }
         Task::Build => compile::groups(sh, &[TRACER, GENERATOR])?,
         Task::Ebpf => embedded::rebuild_all(sh)?,
         Task::Vm(job) => return job.run(sh),

@@ -34,6 +34,9 @@ pub const VM: &[Package] = &[
 pub const TESTS: &[Package] =
     &[("perftest", "ib_write_bw"), ("ibverbs-utils", "ibv_rc_pingpong"), ("rdmacm-utils", "rping")];
 
+/// The programs that the benchmarks run.
+pub const BENCH: &[Package] = &[("bpftrace", "bpftrace"), ("perftest", "ib_write_bw")];
+
 /// Installs the packages of `groups` that are missing. Without apt, lists them.
 pub fn install(sh: &Shell, groups: &[&[Package]]) -> Result<()> {
     let wanted = groups.concat();

@@ -1,0 +1,77 @@
+//! `cargo xtask test`: lints, unit tests and end-to-end tests.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, ExitCode, Stdio};
+
+use anyhow::{Context, Result};
+use xshell::{Cmd, Shell, cmd};
+
+use crate::e2e::Selection;
+use crate::embedded::OBJECTS;
+use crate::setup::debian;
+use crate::tally::Tally;
+
+const DENY_WARNINGS: [&str; 3] = ["--", "-D", "warnings"];
+
+/// Runs every check, or with `long` the long end-to-end tests alone. A failure stops only what depends on it.
+pub fn run(sh: &Shell, long: bool) -> Result<ExitCode> {
+    debian::install(sh, &[debian::BUILD, debian::PROVIDERS, debian::VM, debian::TESTS])?;
+    let mut tally = Tally::default();
+    for object in OBJECTS {
+        let name = format!("the object of {} is up to date (`cargo xtask ebpf` rebuilds it)", object.package);
+        tally.record(&name, object.is_fresh(sh)?);
+    }
+    if !long {
+        lint(sh, &mut tally)?;
+    }
+    let is_built = workspace(sh, "build").arg("--all-targets").run().is_ok();
+    tally.record("cargo build", is_built);
+    if is_built {
+        if !long {
+            unit_tests(sh, &mut tally)?;
+        }
+        Selection { long, ..Selection::default() }.run(sh, &mut tally)?;
+    }
+    Ok(tally.close())
+}
+
+/// `cargo SUBCOMMAND` on every crate that is for the host. One profile and one set of crates give one set
+/// of features, so each dependency is compiled once and checked once.
+fn workspace<'a>(sh: &'a Shell, subcommand: &str) -> Cmd<'a> {
+    let excluded = OBJECTS.iter().flat_map(|object| ["--exclude", object.package]);
+    cmd!(sh, "cargo {subcommand} --release --locked --workspace {excluded...}")
+}
+
+fn lint(sh: &Shell, tally: &mut Tally) -> Result<()> {
+    let mut lints = vec![
+        ("rustfmt".to_owned(), cmd!(sh, "cargo fmt --all --check")),
+        ("cargo check".to_owned(), workspace(sh, "check").arg("--all-targets")),
+        ("clippy".to_owned(), workspace(sh, "clippy").arg("--all-targets").args(DENY_WARNINGS)),
+    ];
+    for object in OBJECTS {
+        lints.push((format!("cargo check of {}", object.package), object.cargo(sh, "check")?));
+        lints
+            .push((format!("clippy of {}", object.package), object.cargo(sh, "clippy")?.args(DENY_WARNINGS)));
+    }
+    lints.into_iter().for_each(|(name, lint)| tally.record(&name, lint.run().is_ok()));
+    Ok(())
+}
+
+/// Passes cargo's output on, and counts the tests in it.
+fn unit_tests(sh: &Shell, tally: &mut Tally) -> Result<()> {
+    let mut cargo =
+        Command::from(workspace(sh, "test").arg("--no-fail-fast")).stdout(Stdio::piped()).spawn()?;
+    let mut has_failure = false;
+    for line in BufReader::new(cargo.stdout.take().context("cargo has no output")?).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).into_owned();
+        println!("{line}");
+        if let Some((name, verdict)) = line.strip_prefix("test ").and_then(|rest| rest.rsplit_once(" ... ")) {
+            tally.record(name, verdict == "ok");
+            has_failure |= verdict != "ok";
+        }
+    }
+    if !cargo.wait()?.success() && !has_failure {
+        tally.record("cargo test", false);
+    }
+    Ok(())
+}
