@@ -1,6 +1,6 @@
 //! The control path.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::{io, mem, ptr};
 
 use rdma_sys::*;
@@ -19,6 +19,7 @@ pub struct Device {
     pub(crate) remote_addr: u64,
     pub(crate) lkey: u32,
     pub(crate) rkey: u32,
+    pub(crate) is_soft_roce: bool,
     /// Stands in for the stand-in card's thread.
     pub(crate) drain_by_hand: Option<unsafe extern "C" fn(u32)>,
 }
@@ -48,7 +49,17 @@ impl Device {
             let mr =
                 *made(ibv_reg_mr(pd, buffer.cast(), BUFFER_BYTES, full_access() as i32), "a memory region");
             let (local_addr, remote_addr) = (buffer as u64, (buffer as usize + BUFFER_BYTES / 2) as u64);
-            Self { context, pd, local_addr, remote_addr, lkey: mr.lkey, rkey: mr.rkey, drain_by_hand: None }
+            let is_soft_roce = CStr::from_ptr(ibv_get_device_name(first)).to_bytes().starts_with(b"rxe");
+            Self {
+                context,
+                pd,
+                is_soft_roce,
+                local_addr,
+                remote_addr,
+                lkey: mr.lkey,
+                rkey: mr.rkey,
+                drain_by_hand: None,
+            }
         }
     }
 

@@ -222,9 +222,10 @@ impl Qp {
         unsafe {
             ibv_wr_start(qp);
             for request in requests {
-                // Here it is the setter that makes a request inline.
-                (*qp).wr_flags = request.flags & !ibv_send_flags::IBV_SEND_INLINE.0;
-                let is_inline = (*qp).wr_flags != request.flags;
+                // It is the setter that makes a request inline, but Debian's librxe wants the flag as well.
+                let plain = request.flags & !ibv_send_flags::IBV_SEND_INLINE.0;
+                (*qp).wr_flags = if self.device.is_soft_roce { request.flags } else { plain };
+                let is_inline = plain != request.flags;
                 match request.op {
                     Op::Send => ibv_wr_send(qp),
                     Op::SendImm => ibv_wr_send_imm(qp, 0),

@@ -1,7 +1,7 @@
 //! The uses of verbs that a tracer is likeliest to miscount.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
+use std::{io, thread};
 
 use clap::{Parser, Subcommand};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -48,6 +48,8 @@ enum Case {
     Threads { bursts: u32 },
     /// Further QPs, one after another. The nth makes one write of n bytes, and is destroyed
     ShortLived { qps: u32 },
+    /// Writes of 1 byte until a second line of input, and then 100 more. Prints `busy` after the first
+    Steady,
 }
 
 static POLLS: AtomicUsize = AtomicUsize::new(0);
@@ -135,6 +137,16 @@ fn threads(qp: &Qp, bursts: u32) {
     });
 }
 
+fn steady(qp: &Qp) {
+    let order_to_stop = thread::spawn(|| io::stdin().lines().next());
+    write(qp, &[1]);
+    println!("busy");
+    while !order_to_stop.is_finished() {
+        write(qp, &[1]);
+    }
+    (0..100).for_each(|_| write(qp, &[1]));
+}
+
 fn main() {
     let Arguments { api, case } = Arguments::parse();
     let device = Device::open();
@@ -176,6 +188,7 @@ fn main() {
             (0..arms).for_each(|_| qp.send_cq.arm());
         }
         Case::Threads { bursts } => threads(qp, bursts),
+        Case::Steady => steady(qp),
         Case::ShortLived { qps } => {
             for bytes in 1..=qps {
                 let brief = device.create_qp(QpShape { depth: 4, ..SHAPE }, qp.send_cq, qp.recv_cq);

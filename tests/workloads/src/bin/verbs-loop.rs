@@ -29,13 +29,16 @@ struct Arguments {
     /// The rounds go to this many QPs in turn, all on one CQ
     #[arg(default_value_t = 1)]
     qps: usize,
+    /// Time the rounds in this many equal slices, and report the fastest
+    #[arg(long, default_value_t = 1)]
+    slices: usize,
     /// First print where the provider's functions are: name, file and offset
     #[arg(long)]
     locate: bool,
 }
 
 fn main() {
-    let Arguments { round, rounds, qps, locate } = Arguments::parse();
+    let Arguments { round, rounds, qps, slices, locate } = Arguments::parse();
     let device = Device::open_for_one_thread();
     let cq = device.create_cq(if round == Round::Wr { Api::Wr } else { Api::Classic }, 256);
     let shape = QpShape { depth: 2 * BATCH, sges: 1, inline_bytes: 0 };
@@ -46,19 +49,24 @@ fn main() {
     let mut post = qps[0].poster(&writes);
     if locate {
         for (name, file, offset) in qps[0].provider_functions() {
-            println!("{name} {file} {offset:#x}");
+            println!("{name}\t{file}\t{offset:#x}");
         }
     }
 
     wait_for_go();
-    let start = Instant::now();
-    for qp in qps.iter().cycle().take(rounds) {
-        if round == Round::Empty {
-            assert_eq!(cq.poll::<1>(), 0);
-        } else {
-            post(qp).expect("the send queue has room");
-            while cq.poll::<1>() == 0 {}
+    let mut turns = qps.iter().cycle();
+    let time_slice = |_| {
+        let start = Instant::now();
+        for qp in turns.by_ref().take(rounds / slices) {
+            if round == Round::Empty {
+                assert_eq!(cq.poll::<1>(), 0);
+            } else {
+                post(qp).expect("the send queue has room");
+                while cq.poll::<1>() == 0 {}
+            }
         }
-    }
-    println!("{:.1} ns a round", start.elapsed().as_nanos() as f64 / rounds as f64);
+        start.elapsed()
+    };
+    let fastest = (0..slices).map(time_slice).min().expect("there is a slice");
+    println!("{:.1} ns a round", fastest.as_nanos() as f64 / (rounds / slices) as f64);
 }
