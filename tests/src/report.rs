@@ -92,7 +92,7 @@ fn only<'a>(array: &'a Value, key: &str, value: u64) -> &'a Value {
 
 /// The one EP of `ia` with this QP number.
 #[track_caller]
-pub fn ep<'a>(ia: &'a Value, qp_num: u64) -> &'a Value {
+pub fn ep(ia: &Value, qp_num: u64) -> &Value {
     only(&ia["eps"], "qp_num", qp_num)
 }
 

@@ -4,12 +4,22 @@ use std::process::ExitCode;
 
 use rdmatrace_tests::Suite;
 
+mod edge;
 mod fixtures;
 mod generator;
+mod leaving;
+mod programs;
+mod refusals;
+mod targets;
 
 fn main() -> ExitCode {
     let mut suite = Suite::default();
     suite.area("fixtures", fixtures::register);
+    suite.area("programs", programs::register);
+    suite.area("edge", edge::register);
+    suite.area("targets", targets::register);
+    suite.area("refusals", refusals::register);
+    suite.area("leaving", leaving::register);
     suite.area("generator", generator::register);
     suite.main()
 }
