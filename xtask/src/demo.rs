@@ -9,10 +9,11 @@ use xshell::Shell;
 use crate::compile::{self, GENERATOR, TRACER};
 use crate::vm::{Job, Kernel};
 
-/// The guest's part. The rate leaves the emulated machine time to draw, and the script's arguments go to
-/// the tracer.
+/// The guest's part. The rate leaves the emulated machine time to draw, one QP fails after a while so that
+/// there is a finding to read, and the script's arguments go to the tracer.
 const SCRIPT: &str = r#"
-rdmatrace-gen --qps 3 --rate 300 --events --ready-file /run/ready >/dev/null &
+rdmatrace-gen --qps 3 --rate 300 --events --fault remote-access-overrun --fault-after 10s \
+  --ready-file /run/ready >/dev/null &
 until [[ -e /run/ready ]]; do kill -0 $! 2>/dev/null || exit; sleep 0.1; done
 exec rdmatrace --pid $! "$@"
 "#;
