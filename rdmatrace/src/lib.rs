@@ -6,4 +6,6 @@ pub mod command;
 pub mod model;
 pub mod output;
 pub mod source;
+#[cfg(test)]
+mod specimen;
 pub mod tui;

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use rdmatrace_common::catalogue::{Class, Definition, Scope, Unit, definitions};
+use rdmatrace_common::catalogue::{Class, Counter, Definition, PortMetric, Scope, Unit, definitions};
 use serde_json::json;
 
 use super::human::wrap;
@@ -35,6 +35,28 @@ fn unit(row: &Definition) -> &'static str {
     }
 }
 
+/// What a counter counts, with the files that hold it and why it may stay unknown.
+fn meaning(row: &Definition) -> String {
+    let metric = PortMetric::named(row.name).filter(|_| row.scope == Scope::Port);
+    let files = metric.map(PortMetric::files).filter(|files| *files != [row.name]);
+    let files = files.map(|files| format!(" Read from {}.", files.join(" or ").replace('+', " + ")));
+    let limit = row.limit.map(|limit| format!(" {limit}"));
+    [row.help.to_owned()].into_iter().chain(files).chain(limit).collect()
+}
+
+/// The tables of the manual's reference page.
+pub fn markdown() -> String {
+    let mut text = String::new();
+    for (scope, _, title) in SCOPES {
+        text += &format!("\n## {title}\n\n| Name | Class | uDAPL | Meaning |\n|---|---|---|---|\n");
+        for row in of(scope) {
+            text +=
+                &format!("| `{}` | {} | {} | {} |\n", row.name, class(row), row.dapl.join(" "), meaning(row));
+        }
+    }
+    text
+}
+
 /// Writes every counter with its meaning.
 pub fn write_text(out: &mut impl Write) -> io::Result<()> {
     for (scope, _, title) in SCOPES {
@@ -42,8 +64,7 @@ pub fn write_text(out: &mut impl Write) -> io::Result<()> {
         for row in of(scope) {
             let line = format!("  {:32} {:10} {:5}  {}", row.name, class(row), unit(row), row.dapl.join(" "));
             writeln!(out, "{}", line.trim_end())?;
-            let help = row.limit.map_or(row.help.to_owned(), |limit| format!("{} {limit}", row.help));
-            wrap(&help, 94).iter().try_for_each(|line| writeln!(out, "      {line}"))?;
+            wrap(&meaning(row), 94).iter().try_for_each(|line| writeln!(out, "      {line}"))?;
         }
         writeln!(out)?;
     }

@@ -2,9 +2,11 @@
 
 use std::io::{self, Write};
 
+use rdmatrace_common::catalogue::Definition;
+
 use super::human::plain;
 use super::{Pattern, readings};
-use crate::model::Report;
+use crate::model::{Counter, PortMetric, Report};
 
 /// Writes each non-zero counter that has a uDAPL name, once per object.
 ///
@@ -18,11 +20,20 @@ pub fn write(out: &mut impl Write, report: &Report, pattern: &Pattern) -> io::Re
         };
         let pid = object.process.map_or_else(user, |process| process.pid).unwrap_or(0);
         let host = plain(object.host);
-        for reading in &object.readings {
-            let Some(value @ 1..) = reading.value else { continue };
+        let counters: Vec<(&[&str], Option<u64>)> = match object.port {
+            // One uDAPL name may be the sum of several files.
+            Some(port) => {
+                let selected = |row: &Definition| object.readings.iter().any(|file| file.dapl == row.dapl);
+                let metrics = PortMetric::ALL.iter().filter(|metric| selected(metric.definition()));
+                metrics.map(|metric| (metric.definition().dapl, port.gain(*metric))).collect()
+            }
+            None => object.readings.iter().map(|reading| (reading.dapl, reading.value)).collect(),
+        };
+        for (names, value) in counters {
+            let Some(value @ 1..) = value else { continue };
             // A counter with two uDAPL names is printed under the one that was asked for, if either was.
-            let narrow = pattern.selects("", reading.dapl);
-            for name in reading.dapl.iter().filter(|name| !narrow || pattern.selects(name, &[])) {
+            let narrow = pattern.selects("", names);
+            for name in names.iter().filter(|name| !narrow || pattern.selects(name, &[])) {
                 writeln!(out, " {host}:{pid:#x}: {name} = {value} ")?;
             }
         }

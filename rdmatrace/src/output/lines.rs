@@ -13,16 +13,13 @@ pub const HIGH_COST: f64 = 0.05;
 /// The most new findings that one interval prints.
 const FINDINGS_PER_INTERVAL: usize = 10;
 
-/// The port counters behind each field of the line, as mlx5, rxe, mlx4, bnxt_re and irdma name them.
-const WIRE: [(&str, &[&str]); 5] = [
-    (
-        "retx_timeout",
-        &["local_ack_timeout_err", "completer_retry_err", "sq_num_to", "to_retransmits", "tcpRetransSegs"],
-    ),
-    ("retx_nak", &["packet_seq_err", "rcvd_seq_err", "sq_num_oos", "seq_err_naks_rcvd"]),
-    ("dup", &["duplicate_request", "rq_num_dup", "dup_req"]),
-    ("ooo", &["out_of_sequence", "out_of_seq_request", "rq_num_oos", "oos_drop_count"]),
-    ("crc", &["rx_icrc_encapsulated", "port_rcv_errors"]),
+/// The port counters on each line. A field is the first of its counters that the port has.
+const WIRE: [(&str, &[PortMetric]); 5] = [
+    ("retx_timeout", &[PortMetric::SqTo]),
+    ("retx_nak", &[PortMetric::SqOos]),
+    ("dup", &[PortMetric::RqDup]),
+    ("ooo", &[PortMetric::RqOos]),
+    ("crc", &[PortMetric::CrcErrors, PortMetric::RcvErrors]),
 ];
 
 /// Prints the lines of one run.
@@ -42,13 +39,11 @@ type Counts = Vec<(&'static str, Option<u64>)>;
 
 fn wire<'a>(ports: impl Iterator<Item = &'a PortReport>) -> Counts {
     let ports: Vec<&PortReport> = ports.collect();
-    let gain = |port: &PortReport, files: &[&str]| {
-        files.iter().find_map(|file| port.port.counters.get(*file))?.delta
+    let sum = |metrics: &[PortMetric]| {
+        let gains = ports.iter().map(|it| metrics.iter().find_map(|metric| it.port.gain(*metric)));
+        gains.reduce(|sum, more| Some(sum?.saturating_add(more?)))?
     };
-    let sum = |files| {
-        ports.iter().map(|port| gain(port, files)).reduce(|sum, more| Some(sum?.saturating_add(more?)))?
-    };
-    WIRE.map(|(name, files)| (name, sum(files))).into()
+    WIRE.map(|(name, metrics)| (name, sum(metrics))).into()
 }
 
 fn exact(value: Option<u64>) -> String {

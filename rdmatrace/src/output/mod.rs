@@ -9,6 +9,8 @@ pub mod json;
 pub mod lines;
 mod readings;
 pub mod table;
+#[cfg(test)]
+mod tests;
 pub mod text;
 
 use std::io::{self, BufWriter, Write};

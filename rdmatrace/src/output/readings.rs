@@ -16,6 +16,8 @@ pub struct Reading<'a> {
 pub struct Object<'a> {
     /// None for a port.
     pub process: Option<&'a ProcessReport>,
+    /// The port, if it is one.
+    pub port: Option<&'a Port>,
     pub host: &'a str,
     pub device: &'a str,
     /// "ia", "ep", "srq", "evd" or "port".
@@ -27,8 +29,8 @@ pub struct Object<'a> {
 }
 
 /// The uDAPL names of the port counter in `file`.
-pub fn port_dapl(_file: &str) -> &'static [&'static str] {
-    &[]
+pub fn port_dapl(file: &str) -> &'static [&'static str] {
+    PortMetric::of_file(file).map_or(&[], |metric| metric.definition().dapl)
 }
 
 fn catalogued<'a, C: Counter, const N: usize>(values: &Values<C, N>) -> Vec<Reading<'a>> {
@@ -59,6 +61,7 @@ fn of_ep<'a>(ep: &EpReport) -> Vec<Reading<'a>> {
 fn of_ia<'a>(process: &'a ProcessReport, ia: &'a IaReport) -> impl Iterator<Item = Object<'a>> {
     let object = move |scope, number, id, readings| Object {
         process: Some(process),
+        port: None,
         host: &process.host,
         device: &ia.device,
         scope,
@@ -80,6 +83,7 @@ fn of_port(PortReport { host, port, .. }: &PortReport) -> Object<'_> {
         bytes.chain(files).map(|(name, value)| Reading { name: name.into(), dapl: port_dapl(name), value });
     Object {
         process: None,
+        port: Some(port),
         host,
         device: &port.device,
         scope: "port",

@@ -44,10 +44,9 @@ fn traffic(counters: &EpValues, packets: Packets) -> Gains {
     [[counters.tx_bytes(), counters.rx_bytes()], calls, [packets.tx, packets.rx]]
 }
 
-/// The packets that a port sent and received, under the names that drivers give them.
+/// The packets that a port sent and received.
 pub fn port_packets(port: &Port) -> [Option<u64>; 2] {
-    [["port_xmit_packets", "sent_pkts", "tx_pkts"], ["port_rcv_packets", "rcvd_pkts", "rx_pkts"]]
-        .map(|files| files.iter().find_map(|file| port.counters.get(*file)?.delta))
+    [PortMetric::XmitPackets, PortMetric::RcvPackets].map(|metric| port.gain(metric))
 }
 
 /// Adds what is known of `more`.

@@ -15,6 +15,8 @@ mod list;
 mod page;
 mod screen;
 mod terminal;
+#[cfg(test)]
+mod tests;
 mod theme;
 mod watchdog;
 

@@ -1,0 +1,140 @@
+//! The formats and the interval lines, on made-up runs.
+
+use super::lines::Lines;
+use super::*;
+use crate::model::*;
+use crate::source::draft::edit;
+use crate::specimen::{self, Specimen};
+
+fn printed(print: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> String {
+    let mut bytes = Vec::new();
+    print(&mut bytes).unwrap();
+    String::from_utf8(bytes).unwrap()
+}
+
+fn written(report: &Report, format: Format, text: Option<&str>) -> String {
+    printed(|out| write(out, report, format, &Pattern { text: text.map(str::to_owned) }))
+}
+
+fn troubled() -> Report {
+    let mut specimen = Specimen::new(2);
+    specimen.write(0, 12, 5000);
+    specimen.lose_peer(1);
+    specimen.port_counter("packet_seq_err", Some(3), Reading::Ok);
+    specimen.port_counter("symbol_error", None, Reading::Saturated);
+    specimen.world.health.miss("late", "The process had been running before tracing began.");
+    specimen.tick()
+}
+
+#[test]
+fn the_text_report_leads_with_findings_and_versions() {
+    insta::assert_snapshot!(written(&troubled(), Format::Text, None));
+}
+
+#[test]
+fn the_text_report_of_many_qps_is_short_and_has_the_failed_one_first() {
+    let mut specimen = Specimen::new(10_000);
+    specimen.write(5000, 10, 5000);
+    specimen.lose_peer(9999);
+    let text = written(&specimen.tick(), Format::Text, None);
+    let mut table = text.lines().skip_while(|line| !line.contains("32 of 10000")).skip(2);
+    assert!(table.next().unwrap().contains(" 10255 ") && table.next().unwrap().contains(" 5256 "), "{text}");
+    assert!(text.lines().count() < 80, "{text}");
+}
+
+#[test]
+fn dapl_lines_are_as_udapl_prints_them() {
+    let lines = |text| written(&troubled(), Format::Dapl, text);
+    let expected = [
+        "IA_EP_CREATE = 2",
+        "EP_POST_WRITE = 12",
+        "EP_POST_WRITE_DATA = 49152",
+        "EVD_DEQUEUE = 12",
+        "EVD_DEQUEUE_POLL = 12",
+        "EVD_DEQUEUE_FOUND = 12",
+        "EVD_DEQUEUE_POLL_FOUND = 12",
+        "IA_DIAG_ERR_SQ_OOS = 3",
+    ];
+    let expected = expected.map(|line| format!(" node7:0x1f3a: DCNT_{line} \n"));
+    assert_eq!(lines(None), expected.concat());
+    assert_eq!(lines(Some("_DIAG_ERR")), expected[7]);
+    assert_eq!(lines(Some("dequeue_poll")), [&expected[4][..], &expected[6]].concat());
+}
+
+#[test]
+fn a_match_narrows_json_and_text() {
+    let json: serde_json::Value =
+        serde_json::from_str(&written(&troubled(), Format::Json, Some("WRITE_DATA"))).unwrap();
+    assert_eq!(json["processes"][0]["ias"][0]["totals"], serde_json::json!({ "post_write_bytes": 49152 }));
+    assert_eq!(json["findings"][0]["id"], "peer-lost");
+    let text = written(&troubled(), Format::Text, Some("seq_err"));
+    assert!(text.contains("packet_seq_err=3") && !text.contains("post_write"), "{text}");
+}
+
+#[test]
+fn outside_text_stays_text() {
+    let mut specimen = Specimen::new(1);
+    edit(&mut specimen.world.processes, specimen::PROCESS).unwrap().comm = "=1+1,\"\x1b[2J\n".to_owned();
+    specimen.port_counter("@a, b\x07", Some(1), Reading::Ok);
+    specimen.activity(0).counters.set(EpCounter::Recv, None);
+    let report = specimen.tick();
+    let lines = printed(|out| Lines::new(false).write_interval(out, &report));
+    let [text, matching, table] = [(Format::Text, None), (Format::Text, Some("a")), (Format::Csv, None)]
+        .map(|(format, text)| written(&report, format, text));
+    assert!(![&lines, &text, &matching, &table].iter().any(|text| text.contains(['\x1b', '\x07'])));
+    let rows: Vec<_> = ::csv::Reader::from_reader(table.as_bytes()).records().map(Result::unwrap).collect();
+    assert!(!rows.iter().flatten().any(|field| field.starts_with(['=', '@'])));
+    let value = |name: &str| &rows.iter().find(|row| &row[9] == name).unwrap()[10];
+    assert_eq!([value("recv"), value("post_send"), value("qp_create")], ["", "0", "1"]);
+}
+
+fn three_seconds(relative: bool) -> String {
+    let (mut specimen, mut lines) = (Specimen::new(2), Lines::new(relative));
+    printed(|out| {
+        for count in [100, 50] {
+            specimen.write(0, count, 5000);
+            lines.write_interval(out, &specimen.tick())?;
+        }
+        specimen.write(0, 7, 5000);
+        lines.write_final(out, &specimen.tick())
+    })
+}
+
+fn field<'a>(text: &'a str, name: &str) -> Vec<&'a str> {
+    text.split_whitespace().filter_map(|word| word.strip_prefix(name)).collect()
+}
+
+#[test]
+fn lines_are_cumulative_or_add_up_to_the_final_one() {
+    assert_eq!(field(&three_seconds(false), "posts="), ["100", "150", "157"]);
+    assert_eq!(field(&three_seconds(true), "posts="), ["100", "50", "7", "157"]);
+    insta::assert_snapshot!(three_seconds(false));
+}
+
+#[test]
+fn checks_are_bad_only_where_every_post_was_seen() {
+    for (late, receives) in [(false, "BAD"), (true, "-")] {
+        let mut specimen = Specimen::new(1);
+        edit(&mut specimen.world.ias, specimen::IA).unwrap().late = late;
+        specimen.activity(0).counters.add(EpCounter::RecvCompletions, 10);
+        let line = printed(|out| Lines::new(false).write_interval(out, &specimen.tick()));
+        assert_eq!([field(&line, "recv_check="), field(&line, "sum_check=")], [[receives], ["BAD"]]);
+    }
+}
+
+#[test]
+fn news_is_told_once() {
+    let report = Report { recent_cost_ns: Some(300_000_000), ..troubled() };
+    let mut lines = Lines::new(false);
+    let news = printed(|out| lines.write_news(out, &report));
+    assert!(
+        ["peer-lost", "late", "30% of a core", "--engine inline"].iter().all(|part| news.contains(part)),
+        "{news}"
+    );
+    assert_eq!(printed(|out| lines.write_news(out, &report)), "");
+}
+
+#[test]
+fn the_counter_reference_is_current() {
+    specimen::assert_page_is_current("counters.md", &catalogue::markdown());
+}
