@@ -5,6 +5,8 @@ pub mod caller;
 pub mod descriptor;
 pub mod draft;
 pub mod launch;
+pub mod paced;
+pub mod ports;
 pub mod sampler;
 pub mod surroundings;
 pub mod targets;

@@ -12,6 +12,8 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::{self, Instant, MissedTickBehavior};
 
 use super::draft::{Draft, monotonic_ns};
+use super::ports::Ports;
+use super::ports::gids::Gids;
 use super::targets::{Scope, Targets};
 use super::{Source, launch};
 use crate::model::{Engine, Frame, Origin};
@@ -108,8 +110,11 @@ struct Session {
 }
 
 /// The sources that every engine has, in the order in which they are read.
-fn open_sources(_plan: &Plan, _draft: &mut Draft) -> Vec<Box<dyn Source>> {
-    vec![]
+fn open_sources(plan: &Plan, _draft: &mut Draft) -> Result<Vec<Box<dyn Source>>> {
+    Ok(vec![
+        Box::new(Ports::open(&plan.sysfs_root, plan.interval)?),
+        Box::new(Gids::new(plan.sysfs_root.clone())),
+    ])
 }
 
 impl Session {
@@ -117,7 +122,7 @@ impl Session {
         let mut draft = Draft::default();
         draft.start_ns = monotonic_ns();
         let started_unix_ns = SystemTime::UNIX_EPOCH.elapsed()?.as_nanos() as u64;
-        let sources = open_sources(&plan, &mut draft);
+        let sources = open_sources(&plan, &mut draft)?;
         let mut launched = None;
         let mut targets = Targets::new(Scope::Host);
         match plan.target {
