@@ -37,6 +37,8 @@ pub enum Command {
     /// Make RDMA traffic and faults on demand
     #[command(disable_help_flag = true)]
     Gen(command::generate::GenArgs),
+    /// Keep simulated ports in a folder, set by commands on standard input
+    Sim(command::sim::SimArgs),
 }
 
 /// What every live command takes.

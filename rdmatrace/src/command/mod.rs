@@ -4,6 +4,7 @@ pub mod counters;
 pub mod dashboard;
 pub mod generate;
 pub mod live;
+pub mod sim;
 pub mod stat;
 mod transcript;
 
@@ -21,5 +22,6 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
         Some(Command::Stat(args)) => stat::run(args).await,
         Some(Command::Counters(args)) => counters::run(&args),
         Some(Command::Gen(args)) => generate::run(&args),
+        Some(Command::Sim(args)) => sim::run(&args),
     }
 }
