@@ -15,6 +15,7 @@ use crate::workload::{MAX_THREADS, Workload};
 
 pub const DEFAULT_PORT: u16 = 9880;
 const DEFAULT_QPS: u32 = 2;
+const DEFAULT_DEPTH: u32 = 32;
 const MIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Makes RDMA traffic and faults on demand.
@@ -25,6 +26,9 @@ const MIN_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Cli {
     #[command(flatten)]
     pub workload: Workload,
+    /// Requests outstanding on a QP, at most [default: 32, or what --list, --signal-every and the CQs need]
+    #[arg(long, value_name = "N")]
+    depth: Option<u32>,
     /// Connections, each a requester QP and a responder QP [default: 2, or one for each thread]
     #[arg(short, long, value_name = "N")]
     qps: Option<NonZeroU32>,
@@ -67,7 +71,7 @@ pub struct Cli {
     pub cm_address: Option<IpAddr>,
     /// Be the responder of one run, whose settings come from the end that connects [default port: 9880]
     #[arg(long, value_name = "IP[:PORT]", value_parser = listen_address, help_heading = "Where", conflicts_with_all = [
-        "Workload", "qps", "threads", "rate", "count", "duration", "churn", "connect", "fault", "fault_after",
+        "Workload", "depth", "qps", "threads", "rate", "count", "duration", "churn", "connect", "fault", "fault_after",
         "wait_before_traffic", "wait_before_teardown",
     ])]
     pub listen: Option<SocketAddr>,
@@ -104,7 +108,7 @@ pub struct Cli {
 impl Cli {
     /// Refuses settings that cannot go together.
     pub fn validate(&self) -> Result<()> {
-        self.workload.validate()?;
+        Workload { depth: self.depth(u32::MAX), ..self.workload.clone() }.validate()?;
         ensure!(self.threads.get() <= MAX_THREADS, "--threads must be at most {MAX_THREADS}");
         ensure!(
             self.threads.get() <= self.connections(),
@@ -121,6 +125,14 @@ impl Cli {
             "this fault opens no device, so it goes with none of --fault-after, --count and --connect"
         );
         Ok(())
+    }
+
+    /// The depth of each QP, on a device whose CQs hold at most `max_cqe`.
+    pub fn depth(&self, max_cqe: u32) -> u32 {
+        // A thread's responders share a CQ, and each has twice the depth posted.
+        let fitting = max_cqe / 2 / self.connections().div_ceil(self.threads.get());
+        self.depth
+            .unwrap_or(DEFAULT_DEPTH.min(fitting).max(self.workload.list).max(self.workload.signal_every))
     }
 
     /// The fault to cause, if any.

@@ -29,7 +29,8 @@ pub fn run(cli: &Cli, stage: &Stage, ledger: &Ledger) -> Result<()> {
         cli.connect.as_ref().map(|address| dial(cli, address, lanes, cm)).transpose()?.unwrap_or_default();
     let device = Device::open(&cli.selector(wires.first().map(|wire| wire.local.ip()), cm), ledger)?;
     let host = Host { device, cm_address: cli.cm_address, timeout: cli.timeout, meter: Default::default() };
-    let mut workload = cli.workload.clone();
+    let mut workload =
+        Workload { depth: cli.depth(host.device.limits.max_cqe as u32), ..cli.workload.clone() };
     workload.complete(&host.device);
     let (qps, limit) =
         (u64::from(cli.connections()) * if wires.is_empty() { 2 } else { 1 }, host.device.limits.max_qp);

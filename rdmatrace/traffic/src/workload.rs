@@ -157,8 +157,8 @@ pub struct Workload {
     /// The data-path calls to make
     #[arg(long, default_value = "classic")]
     pub api: Api,
-    /// Requests outstanding on a QP, at most
-    #[arg(long, value_name = "N", default_value_t = 32)]
+    /// Requests outstanding on a QP, at most. The command line may leave it to be chosen.
+    #[arg(skip)]
     pub depth: u32,
     /// Requests posted in one call
     #[arg(long, value_name = "N", default_value_t = 1)]

@@ -104,6 +104,8 @@ fn every_option(t: &Test) {
             assert_torn_down(&ia);
         }
     }
+    let crowded = Generator::new(t, "--qps 1000 -n 1000").run(t);
+    assert_eq!(sum(&crowded["totals"], POSTS), 1000, "the default depth fits a thousand QPs on one CQ");
 }
 
 fn check_fails(t: &Test) {

@@ -33,6 +33,14 @@ fn two_processes(t: &Test) {
     exchange("192.0.2.1", "", "--cm --events -t 2 --churn 100");
     exchange("192.0.2.1", "", "--transport ud --api extended");
 
+    // The requester's TCP connection comes from a namespace of its own. The device is shared between them.
+    let script = "set -e; ip netns add away; ip link add name door type veth peer name door netns away
+        ip address add 203.0.113.1/24 dev door; ip link set dev door up
+        ip -n away address add 203.0.113.2/24 dev door; ip -n away link set dev door up";
+    t.run(&Cmd::shell(script)).success();
+    exchange("203.0.113.1", "ip netns exec away", "");
+    t.run(&cmd!("ip netns delete away")).success();
+
     let _cable = Cable::lay(t);
     let [near, far] = Cable::DEVICES;
     let devices = exchange(Cable::FAR_IP, "", &format!("--device {near} --size 1-20000"));
