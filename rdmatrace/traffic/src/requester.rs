@@ -21,7 +21,7 @@ use crate::wire::Wire;
 use crate::workload::Transport;
 
 /// Posts between two polls, at most.
-const POSTS_PER_TURN: u32 = 32;
+const POSTS_PER_TURN: u32 = 128;
 /// Busy turns between two looks at the clock.
 const TURNS_PER_LOOK: u32 = 16;
 const CHORE_INTERVAL_NS: u64 = 5_000_000;
@@ -160,7 +160,7 @@ impl Requester<'_> {
                 let timeout = self.host.timeout;
                 ensure!(
                     Duration::from_nanos(now_ns - progressed_ns) < timeout,
-                    "no request has completed for {timeout:?}"
+                    "no request has completed for {timeout:?}; on a slow link, raise --timeout"
                 );
             }
         }

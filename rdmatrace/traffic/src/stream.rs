@@ -141,7 +141,8 @@ impl Stream {
             if end - self.signaled >= signal_every || end == self.pause_at { clock_ns() } else { 0 };
         let (far, sink) = (self.connection.far.region, self.sink.as_ref().unwrap_or(&script.source));
         let mut signals = 0;
-        let requests = (self.posted..end).map(
+        let posted = self.connection.qp.post(
+            self.posted..end,
             #[inline(always)]
             |number| {
                 let Draw { op, bytes, pieces } = script.dice.roll(&mut self.rng);
@@ -175,7 +176,7 @@ impl Stream {
                 Request { id, op, local, pieces, remote: far.offset(remote_at), operand, signaled, inline }
             },
         );
-        let posted = self.connection.qp.post(requests);
+
         self.posted = end;
         posted.map(|()| signals).with_context(|| format!("QP {} refuses a request", self.connection.qp.num()))
     }

@@ -97,8 +97,8 @@ impl Rig {
             |id| Request { id, op, local, pieces: 1, remote, operand: 0, signaled: true, inline: false };
         self.posted.extend(std::iter::repeat_n(Instant::now(), count as usize));
         qp.post(
-            (first..first + count)
-                .map(|id| if id == first { spoil(sound(id), &self.region) } else { sound(id) }),
+            first..first + count,
+            |id| if id == first { spoil(sound(id), &self.region) } else { sound(id) },
         )
     }
 

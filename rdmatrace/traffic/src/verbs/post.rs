@@ -1,6 +1,7 @@
 //! Posting work requests through either API.
 
 use std::ffi::c_int;
+use std::ops::Range;
 use std::ptr;
 
 use anyhow::Result;
@@ -105,12 +106,16 @@ pub(super) fn opcode(op: Op) -> sys::ibv_wr_opcode::Type {
 }
 
 impl Qp {
-    /// Posts a non-empty list in one call, and counts what the provider accepted.
+    /// Posts a list in one call, and counts what the provider accepted. `make` gives the request for each of
+    /// `numbers`, which must not be empty.
     #[inline]
-    pub fn post<'a>(&mut self, requests: impl Iterator<Item = Request<'a>>) -> Result<()> {
+    pub fn post<'a>(&mut self, numbers: Range<u64>, make: impl FnMut(u64) -> Request<'a>) -> Result<()> {
         self.staging.staged.clear();
-        let (call, returned, accepted) =
-            if self.extended.is_null() { self.post_classic(requests) } else { self.post_extended(requests) };
+        let (call, returned, accepted) = if self.extended.is_null() {
+            self.post_classic(numbers, make)
+        } else {
+            self.post_extended(numbers, make)
+        };
         let counters = &mut self.entry.counters;
         for request in &self.staging.staged[..accepted] {
             counters.posted(self.entry.transport, request.op, request.bytes);
@@ -127,11 +132,13 @@ impl Qp {
     #[inline]
     fn post_classic<'a>(
         &mut self,
-        requests: impl Iterator<Item = Request<'a>>,
+        numbers: Range<u64>,
+        mut make: impl FnMut(u64) -> Request<'a>,
     ) -> (&'static str, c_int, usize) {
         let staging = &mut self.staging;
         staging.sges.clear();
-        for request in requests {
+        for number in numbers {
+            let request = make(number);
             let index = staging.staged.len();
             if index == staging.requests.len() {
                 staging.requests.push(Blank::blank());
@@ -181,14 +188,16 @@ impl Qp {
     #[inline]
     fn post_extended<'a>(
         &mut self,
-        requests: impl Iterator<Item = Request<'a>>,
+        numbers: Range<u64>,
+        mut make: impl FnMut(u64) -> Request<'a>,
     ) -> (&'static str, c_int, usize) {
         let (qp, staging) = (self.extended, &mut self.staging);
         // SAFETY: the QP was created for these operations, each builder is followed by its setters, and a `Span`
         // borrows the memory that an inline request copies.
         unsafe {
             sys::ibv_wr_start(qp);
-            for request in requests {
+            for number in numbers {
+                let request = make(number);
                 staging.note(&request);
                 (*qp).wr_id = request.id;
                 (*qp).wr_flags = request.flags();
