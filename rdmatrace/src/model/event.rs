@@ -73,7 +73,9 @@ impl fmt::Display for Happening {
             Self::DeviceOpened => write!(formatter, "opened the device"),
             Self::Exited => write!(formatter, "exited"),
             Self::QpState { from, to, asked: true } => write!(formatter, "{from} -> {to}"),
-            Self::QpState { from, to, asked: false } => write!(formatter, "{from} -> {to}, by no call"),
+            Self::QpState { from, to, asked: false } => {
+                write!(formatter, "{from} -> {to}, with no call seen")
+            }
             Self::PortState { from: Some(from), to } => write!(formatter, "{from} -> {to}"),
             Self::PortState { from: None, to } => write!(formatter, "appeared, {to}"),
             Self::CompletionError { status } => write!(formatter, "completion with {status}"),

@@ -5,6 +5,7 @@ pub mod caller;
 pub mod descriptor;
 pub mod draft;
 pub mod launch;
+pub mod netlink;
 pub mod paced;
 pub mod ports;
 pub mod sampler;

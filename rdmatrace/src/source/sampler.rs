@@ -12,6 +12,7 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::{self, Instant, MissedTickBehavior};
 
 use super::draft::{Draft, monotonic_ns};
+use super::netlink::Netlink;
 use super::ports::Ports;
 use super::ports::gids::Gids;
 use super::targets::{Scope, Targets};
@@ -109,10 +110,12 @@ struct Session {
     duration: Option<Duration>,
 }
 
-/// The sources that every engine has, in the order in which they are read.
+/// The sources that every engine has, in the order in which they are read. Netlink and GIDs add to
+/// the EPs that the verbs source lists, so they come after it.
 fn open_sources(plan: &Plan, _draft: &mut Draft) -> Result<Vec<Box<dyn Source>>> {
     Ok(vec![
         Box::new(Ports::open(&plan.sysfs_root, plan.interval)?),
+        Box::new(Netlink::open(plan.engine, plan.interval)?),
         Box::new(Gids::new(plan.sysfs_root.clone())),
     ])
 }
