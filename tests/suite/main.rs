@@ -8,8 +8,10 @@ mod edge;
 mod fixtures;
 mod generator;
 mod leaving;
+mod passive;
 mod programs;
 mod refusals;
+mod sim;
 mod targets;
 
 fn main() -> ExitCode {
@@ -20,6 +22,8 @@ fn main() -> ExitCode {
     suite.area("targets", targets::register);
     suite.area("refusals", refusals::register);
     suite.area("leaving", leaving::register);
+    suite.area("passive", passive::register);
+    suite.area("sim", sim::register);
     suite.area("generator", generator::register);
     suite.main()
 }

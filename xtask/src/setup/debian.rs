@@ -31,8 +31,12 @@ pub const VM: &[Package] = &[
 ];
 
 /// The programs that the end-to-end tests run.
-pub const TESTS: &[Package] =
-    &[("perftest", "ib_write_bw"), ("ibverbs-utils", "ibv_rc_pingpong"), ("rdmacm-utils", "rping")];
+pub const TESTS: &[Package] = &[
+    ("perftest", "ib_write_bw"),
+    ("ibverbs-utils", "ibv_rc_pingpong"),
+    ("rdmacm-utils", "rping"),
+    ("ibsim-utils", "ibsim"),
+];
 
 /// The programs that the benchmarks run.
 pub const BENCH: &[Package] = &[("bpftrace", "bpftrace"), ("perftest", "ib_write_bw")];
