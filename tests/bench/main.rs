@@ -8,12 +8,14 @@ use std::time::Duration;
 use rdmatrace_tests::{Place, Test};
 
 mod bpftrace;
+mod dashboard;
 mod generator;
 mod loops;
 
 type Section = (&'static str, fn(&Test));
 
-const SECTIONS: &[Section] = &[("loops", loops::run), ("generator", generator::run)];
+const SECTIONS: &[Section] =
+    &[("loops", loops::run), ("generator", generator::run), ("dashboard", dashboard::run)];
 
 fn main() -> ExitCode {
     let wanted: Vec<String> = std::env::args().skip(1).collect();

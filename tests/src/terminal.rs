@@ -1,8 +1,11 @@
 //! A pseudo-terminal, to see what a program does to one.
 
+use std::fmt;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{Read, Write};
+use std::num::NonZero;
 use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
@@ -18,6 +21,11 @@ pub struct Terminal<'t> {
     keyboard: File,
     device: OwnedFd,
     transcript_path: String,
+    emulator: Arc<Mutex<vt100::Parser>>,
+}
+
+fn cells(count: u16) -> NonZero<u16> {
+    NonZero::new(count).expect("a terminal has a size")
 }
 
 impl Test {
@@ -31,9 +39,17 @@ impl Test {
         let (keyboard, transcript_path) = (File::from(ends.master), self.fresh_path("terminal"));
         let mut screen = keyboard.try_clone().expect("there is a free descriptor");
         let mut transcript = File::create(&transcript_path).expect("the test's folder is writable");
-        // This ends in an error, when the terminal is closed.
-        thread::spawn(move || io::copy(&mut screen, &mut transcript));
-        Terminal { t: self, keyboard, device: ends.slave, transcript_path }
+        let emulator = Arc::new(Mutex::new(vt100::Parser::new(cells(ws_row), cells(ws_col), 0)));
+        let fed = Arc::clone(&emulator);
+        thread::spawn(move || {
+            let mut bytes = vec![0; 1 << 16];
+            // This ends in an error, when the terminal is closed.
+            while let Ok(length @ 1..) = screen.read(&mut bytes) {
+                transcript.write_all(&bytes[..length]).expect("the test's folder has room");
+                fed.lock().expect("the emulator does not panic").process(&bytes[..length]);
+            }
+        });
+        Terminal { t: self, keyboard, device: ends.slave, transcript_path, emulator }
     }
 }
 
@@ -58,8 +74,39 @@ impl<'t> Terminal<'t> {
         text_of(&self.transcript_path)
     }
 
+    fn emulator(&self) -> MutexGuard<'_, vt100::Parser> {
+        self.emulator.lock().expect("the emulator does not panic")
+    }
+
+    /// The text that a user would see now, a line per row.
+    pub fn screen(&self) -> String {
+        self.emulator().screen().rows(0, u16::MAX).map(|row| row + "\n").collect()
+    }
+
+    /// Waits until the screen shows `text`, and gives the screen.
+    #[track_caller]
+    pub fn wait_to_show(&self, text: &str) -> String {
+        self.t.wait_for_value(format_args!("{text:?} on this screen:\n{self}"), || {
+            Some(self.screen()).filter(|screen| screen.contains(text))
+        })
+    }
+
+    /// Changes its size, as dragging a window does.
+    pub fn resize(&self, columns: u16, rows: u16) {
+        self.emulator().screen_mut().set_size(cells(rows), cells(columns));
+        let device = self.device.try_clone().expect("there is a free descriptor");
+        let stty = cmd!("stty cols {columns} rows {rows}");
+        self.t.spawn_with(&stty, |native| _ = native.stdin(device)).wait().success();
+    }
+
     /// Its line settings, as `stty` would show them.
     pub fn settings(&self) -> Termios {
         tcgetattr(&self.device).expect("it is a terminal")
+    }
+}
+
+impl fmt::Display for Terminal<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.screen())
     }
 }

@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use rdmatrace_tests::Suite;
 
+mod dashboard;
 mod edge;
 mod fixtures;
 mod generator;
@@ -12,6 +13,7 @@ mod passive;
 mod programs;
 mod refusals;
 mod sim;
+mod stat;
 mod targets;
 
 fn main() -> ExitCode {
@@ -24,6 +26,8 @@ fn main() -> ExitCode {
     suite.area("leaving", leaving::register);
     suite.area("passive", passive::register);
     suite.area("sim", sim::register);
+    suite.area("stat", stat::register);
+    suite.area("dashboard", dashboard::register);
     suite.area("generator", generator::register);
     suite.main()
 }

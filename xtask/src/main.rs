@@ -6,6 +6,7 @@ mod demo;
 mod e2e;
 mod embedded;
 mod paths;
+mod picture;
 mod setup;
 mod tally;
 mod vm;
@@ -40,6 +41,8 @@ enum Task {
     },
     /// Build target/release/rdmatrace and rdmatrace-gen
     Build,
+    /// Remake docs/dashboard.svg from a run in the virtual machine
+    Picture,
     /// Rebuild the committed objects that the tracer embeds
     Ebpf,
     /// Run a command as root in an emulated machine that has Soft-RoCE and sees this one's files
@@ -75,6 +78,7 @@ fn run(task: Task) -> Result<ExitCode> {
             return Err(Command::from(bench).exec().into());
         }
         Task::Build => compile::groups(sh, &[TRACER, GENERATOR])?,
+        Task::Picture => picture::make(sh)?,
         Task::Ebpf => embedded::rebuild_all(sh)?,
         Task::Vm(job) => return job.run(sh),
         Task::Card { command } => {

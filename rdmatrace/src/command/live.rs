@@ -35,6 +35,8 @@ pub struct Run {
     interrupt: Signal,
     terminate: Signal,
     window: Signal,
+    /// After SIGUSR1, the frames to go until the state holds all that happened before the signal.
+    window_ends_in: Option<usize>,
 }
 
 /// The end of a run.
@@ -104,17 +106,30 @@ impl Run {
         }
         let state = State::new(sampler.origin.clone());
         let (interrupt, terminate, window) = (interrupt?, terminate?, window?);
-        Ok(Self { state, sampler, json, fail_on: args.fail_on, interrupt, terminate, window })
+        Ok(Self {
+            state,
+            sampler,
+            json,
+            fail_on: args.fail_on,
+            interrupt,
+            terminate,
+            window,
+            window_ends_in: None,
+        })
     }
 
     /// The next step, or none after the last frame. It is safe to cancel.
     pub async fn next(&mut self) -> Option<Step> {
+        if self.window_ends_in.take_if(|frames| *frames == 0).is_some() {
+            return Some(Step::WindowAsked);
+        }
         loop {
             tokio::select! {
                 frame = self.sampler.frames.recv() => {
+                    self.window_ends_in = self.window_ends_in.map(|frames| frames - 1);
                     return frame.inspect(|frame| self.state.step(frame)).map(|frame| Step::Frame(Box::new(frame)));
                 }
-                _ = self.window.recv() => return Some(Step::WindowAsked),
+                _ = self.window.recv() => self.window_ends_in = Some(self.sampler.hurry()),
                 _ = self.interrupt.recv() => self.stop(),
                 _ = self.terminate.recv() => self.stop(),
             }

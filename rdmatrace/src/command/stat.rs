@@ -42,6 +42,9 @@ pub async fn run(args: StatArgs) -> Result<ExitCode> {
         if args.format == Format::Text {
             lines.write_final(&mut io::stdout(), &ending.report)?;
             writeln!(io::stdout())?;
+        } else if args.format != Format::Json {
+            // These formats have no place for findings and gaps.
+            lines.write_news(&mut io::stderr(), &ending.report)?;
         }
         output::write(io::stdout(), &ending.report, args.format, &args.pattern)
     });

@@ -170,6 +170,11 @@ pub mod port {
         format!("{}/{}", crate::output::human::plain(&port.device), port.port)
     }
 
+    /// The packets that a port sent and received.
+    pub fn packets(port: &Port) -> [Option<u64>; 2] {
+        [PortMetric::XmitPackets, PortMetric::RcvPackets].map(|metric| port.gain(metric))
+    }
+
     pub const PORT: Of = Of::names("PORT", |row| Cell::Text(name(&row.it.port)));
     pub const STATE: Of = Of::names("STATE", |row| Cell::of(row.it.port.state.as_ref(), Cell::text));
     pub const LINK: Of = Of::names("LINK", |row| Cell::of(row.it.port.link_layer.as_ref(), Cell::text));

@@ -55,6 +55,9 @@ pub fn duration(ns: u64) -> String {
 /// A share of a whole, such as 12%.
 pub fn percent(share: f64) -> String {
     let percent = share * 100.0;
+    if percent > 0.0 && percent < 0.05 {
+        return "<0.1%".to_owned();
+    }
     format!("{percent:.*}%", usize::from(percent > 0.0 && percent < 9.95))
 }
 

@@ -115,7 +115,9 @@ impl Lines {
             if report.engine != Engine::Passive {
                 write_levels(out, ia)?;
             }
-            write!(out, " | port{}", fields[own..].concat())?;
+            if let Some(wire) = Some(fields[own..].concat()).filter(|wire| !wire.is_empty()) {
+                write!(out, " | port{wire}")?;
+            }
             match report.cost().filter(|_| number.is_some() && report.engine != Engine::Passive) {
                 Some(cost) => writeln!(out, " | cost={}", human::percent(cost))?,
                 None => writeln!(out)?,
@@ -129,6 +131,7 @@ impl Lines {
                 let tx = bandwidth(it.recent.tx_bytes, it.port.tx_bytes);
                 let rx = bandwidth(it.recent.rx_bytes, it.port.rx_bytes);
                 let mut counts = vec![("tx_bytes", it.port.tx_bytes), ("rx_bytes", it.port.rx_bytes)];
+                counts.extend(["tx_pkts", "rx_pkts"].into_iter().zip(port::packets(&it.port)));
                 counts.extend(wire([it].into_iter()));
                 let (state, fields) =
                     (or_dash(it.port.state.as_deref(), plain), self.fields(it.port.id, counts));
@@ -152,12 +155,14 @@ impl Lines {
         Ok(())
     }
 
-    /// The counts of the object `id`, each as a space, its name and its value.
+    /// The counts of the object `id`, each as a space, its name and its value. Those that the driver lacks are empty.
     fn fields(&mut self, id: Id, counts: Counts) -> Vec<String> {
         let values = counts.iter().map(|(_, value)| *value).collect();
         let before = self.relative.then(|| self.printed.insert(id, values)).flatten().unwrap_or_default();
-        let field = |(index, (name, value))| {
-            format!(" {name}={}", exact(gained(value, before.get(index).copied().flatten())))
+        let is_optional = |name: &str| name.ends_with("_pkts") || WIRE.iter().any(|(wire, _)| *wire == name);
+        let field = |(index, (name, value))| match gained(value, before.get(index).copied().flatten()) {
+            None if is_optional(name) => String::new(),
+            value => format!(" {name}={}", exact(value)),
         };
         counts.into_iter().enumerate().map(field).collect()
     }

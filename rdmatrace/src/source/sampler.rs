@@ -60,6 +60,7 @@ pub struct Sampler {
     /// The first frame comes at once, and the channel closes after the last.
     pub frames: mpsc::Receiver<Frame>,
     stop: Arc<Notify>,
+    hurry: Arc<Notify>,
     thread: JoinHandle<Result<Option<Launched>>>,
 }
 
@@ -68,18 +69,18 @@ impl Sampler {
     pub async fn start(plan: Plan) -> Result<Self> {
         let (begun, origin) = oneshot::channel();
         let (sender, frames) = mpsc::channel(FRAMES_QUEUED);
-        let stop = Arc::new(Notify::new());
-        let stopped = Arc::clone(&stop);
+        let [stop, hurry]: [Arc<Notify>; 2] = Default::default();
+        let [stopped, hurried] = [&stop, &hurry].map(Arc::clone);
         let work = async move || {
             let (session, origin) = Session::begin(plan)?;
             let _ = begun.send(origin);
-            session.run(sender, &stopped).await
+            session.run(sender, &stopped, &hurried).await
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let thread =
             thread::Builder::new().name("sampler".to_owned()).spawn(move || runtime.block_on(work()))?;
         match origin.await {
-            Ok(origin) => Ok(Self { origin, frames, stop, thread }),
+            Ok(origin) => Ok(Self { origin, frames, stop, hurry, thread }),
             Err(_) => Err(join(thread).expect_err("a sampler that did not begin has failed")),
         }
     }
@@ -87,6 +88,13 @@ impl Sampler {
     /// Asks for the last frame now.
     pub fn stop(&self) {
         self.stop.notify_one();
+    }
+
+    /// Asks for a frame now, and tells how many frames will have come with that one.
+    pub fn hurry(&self) -> usize {
+        let queued = self.frames.len();
+        self.hurry.notify_one();
+        queued + 1
     }
 
     /// Waits until everything is detached.
@@ -157,7 +165,12 @@ impl Session {
         ))
     }
 
-    async fn run(mut self, frames: mpsc::Sender<Frame>, stop: &Notify) -> Result<Option<Launched>> {
+    async fn run(
+        mut self,
+        frames: mpsc::Sender<Frame>,
+        stop: &Notify,
+        hurry: &Notify,
+    ) -> Result<Option<Launched>> {
         let mut ticks = time::interval(self.interval);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
         let mut children = signal(SignalKind::child()).context("cannot watch for the command's exit")?;
@@ -171,6 +184,7 @@ impl Session {
                 biased;
                 () = stop.notified() => break,
                 () = time::sleep_until(deadline), if self.duration.is_some() => break,
+                () = hurry.notified() => ticks.reset_immediately(),
                 _ = ticks.tick() => if let Ok(slot) = frames.try_reserve() {
                     slot.send(self.sample(false));
                 },

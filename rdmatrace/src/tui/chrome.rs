@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::app::App;
 use super::keys::{self, Binding};
 use super::layout::{Block, Line, fit, line, span, spread};
-use super::theme;
+use super::{page, theme};
 use crate::model::{Engine, Report};
 use crate::output::columns::ep::is_gone;
 use crate::output::human::{self, plain};
@@ -59,40 +59,45 @@ pub fn header(app: &App, width: usize) -> Line {
 
 /// Every view with its digit. Where they do not all fit, the others keep only their digits.
 pub fn tabs(app: &App, width: usize) -> Line {
-    let draw = |pad: &str, named: bool| -> Line {
-        let tab = |(index, (view, name)): (usize, &(_, &str))| match (*view == app.view, named) {
-            (true, _) => vec![span(format!("[{} {name}]", index + 1), theme::SELECTED)],
-            (false, true) => {
-                vec![span(format!(" {}", index + 1), theme::ACCENT), format!(" {name}{pad}").into()]
+    let draw = |pad: usize, named: bool| {
+        // The brackets take the place of spaces, so that no tab moves when another is chosen.
+        let mut tabs = Line::default();
+        let mut gap = 1;
+        for (index, (view, name)) in app.views().iter().enumerate() {
+            if *view == app.view {
+                tabs.extend([
+                    " ".repeat(gap.max(1) - 1).into(),
+                    span(format!("[{} {name}]", index + 1), theme::SELECTED),
+                ]);
+                gap = pad - 1;
+            } else {
+                tabs.extend([" ".repeat(gap).into(), span((index + 1).to_string(), theme::ACCENT)]);
+                tabs.extend(named.then(|| span(format!(" {name}"), theme::PLAIN)));
+                gap = pad;
             }
-            (false, false) => vec![span(format!(" {}", index + 1), theme::ACCENT)],
-        };
-        app.views().iter().enumerate().flat_map(tab).collect()
+        }
+        tabs
     };
-    [draw(" ", true), draw("", true)]
-        .into_iter()
-        .find(|line| line.width() <= width)
-        .unwrap_or_else(|| draw("", false))
+    let fitting = [draw(2, true), draw(1, true)].into_iter().find(|line| line.width() < width);
+    fitting.unwrap_or_else(|| draw(1, false))
 }
 
 /// The worst finding in at most `height` lines, or that there is none.
 pub fn verdict(app: &App, width: usize, height: usize) -> Block {
     let report = &app.scene.report;
     let Some(finding) = report.findings.first() else {
-        return vec![match (app.begun, report.engine) {
-            (false, _) => line(format!("{} ...", plain(&app.options.waiting)), theme::PLAIN),
-            (true, _) => {
-                vec![span(" ✓ OK ", theme::GOOD.reversed().bold()), " No finding so far".into()].into()
-            }
+        return vec![match app.begun {
+            false => line(format!("{} ...", plain(&app.options.waiting)), theme::PLAIN),
+            true => vec![span(" ✓ OK ", theme::GOOD.reversed().bold()), " No finding so far".into()].into(),
         }];
     };
     let (sign, tone) = theme::severity(finding.severity);
     let badge = span(format!(" {sign} {} ", finding.severity.name().to_uppercase()), tone.reversed().bold());
     let mut first = Line::from(vec![badge, span(format!(" {}", plain(&finding.id)), tone.bold())]);
-    first.push_span(span(format!("  {}", plain(&finding.subject.to_string())), theme::STRONG));
+    first.push_span(span(format!("  {}", page::brief(report, &finding.subject)), theme::STRONG));
     let more = match report.findings.len() - 1 {
-        0 => line("see 7", theme::FAINT),
-        more => line(format!("+{more} more, see 7"), theme::FAINT),
+        0 => line("press 7", theme::FAINT),
+        more => line(format!("+{more} more: press 7"), theme::FAINT),
     };
     let summary = plain(&finding.summary);
     if height == 1 || first.width() + human::width(&summary) + more.width() + 3 <= width {
@@ -130,7 +135,7 @@ pub fn sight(report: &Report, width: usize) -> Line {
     let label = |text| span(text, theme::FAINT);
     let unseen = match blind_spots(report).join(", ") {
         spots if spots.is_empty() => vec![label("Unseen: "), "nothing".into()],
-        spots => vec![label("Unseen: "), span(spots, theme::WARNING), label(" (see 8)")],
+        spots => vec![label("Unseen: "), span(spots, theme::WARNING), label(" (press 8)")],
     };
     let cost = match (report.engine, report.cost()) {
         (Engine::Passive, _) => "none".into(),

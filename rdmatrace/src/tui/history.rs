@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use crate::model::*;
+use crate::output::columns::port;
 
 /// The most samples of one object: more than the widest chart shows.
 const DEEPEST: usize = 256;
@@ -44,11 +45,6 @@ fn traffic(counters: &EpValues, packets: Packets) -> Gains {
     [[counters.tx_bytes(), counters.rx_bytes()], calls, [packets.tx, packets.rx]]
 }
 
-/// The packets that a port sent and received.
-pub fn port_packets(port: &Port) -> [Option<u64>; 2] {
-    [PortMetric::XmitPackets, PortMetric::RcvPackets].map(|metric| port.gain(metric))
-}
-
 /// Adds what is known of `more`.
 fn add(sum: &mut Gains, more: Gains) {
     for (sum, more) in sum.iter_mut().flatten().zip(more.into_iter().flatten()) {
@@ -77,7 +73,7 @@ fn gains(report: &Report) -> Vec<(Id, Gains)> {
         all.push((ia.id, gains));
     }
     for PortReport { recent, .. } in &report.ports {
-        let gains = [[recent.tx_bytes, recent.rx_bytes], [None; 2], port_packets(recent)];
+        let gains = [[recent.tx_bytes, recent.rx_bytes], [None; 2], port::packets(recent)];
         add(&mut of_ports, gains);
         all.push((recent.id, gains));
     }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use Need::*;
 
 use super::app::Scene;
-use super::history::port_packets;
 use super::layout::Block;
 use super::page;
 use crate::model::*;
@@ -251,13 +250,13 @@ pub static PORTS: Kind<PortReport> = Kind {
         slot(port::MTU, Rank(5)),
         slot(
             Column::amounts("TX", |row| {
-                flow(row, row.it.recent.tx_bytes, None, port_packets(&row.it.recent)[0])
+                flow(row, row.it.recent.tx_bytes, None, port::packets(&row.it.recent)[0])
             }),
             Always,
         ),
         slot(
             Column::amounts("RX", |row| {
-                flow(row, row.it.recent.rx_bytes, None, port_packets(&row.it.recent)[1])
+                flow(row, row.it.recent.rx_bytes, None, port::packets(&row.it.recent)[1])
             }),
             Always,
         ),

@@ -17,6 +17,8 @@ use crate::output::table::{Cell, Row};
 const IDLE_SHOWN: usize = 3;
 /// How many rows from the top decide which columns say something.
 const ROWS_JUDGED: usize = 100;
+/// Columns up to this rank are fitted before any gap widens or any text is shown in full.
+const MAIN_RANK: u8 = 6;
 /// The columns before the first cell: the cursor and the sign of a finding.
 const MARGIN: usize = 2;
 
@@ -117,14 +119,14 @@ impl<T> Kind<T> {
         *order = cells.into_iter().map(|(_, at)| at).collect();
     }
 
-    /// The columns that fit, most needed first, each with its width.
+    /// The columns that fit, most needed first, each with its width; and the gap between them.
     fn choose_columns(
         &self,
         cursor: &mut Cursor,
         rows: &[Row<T>],
         visible: &[Vec<Cell>],
         width: usize,
-    ) -> Vec<(usize, usize)> {
+    ) -> (Vec<(usize, usize)>, usize) {
         cursor.widths.resize(self.slots.len(), 0);
         for (index, slot) in self.slots.iter().enumerate() {
             let widest =
@@ -151,40 +153,39 @@ impl<T> Kind<T> {
                 }
             }
         };
-        let mut wanted: Vec<usize> = (0..self.slots.len()).collect();
-        wanted.sort_by_cached_key(urgency);
-        let gap = gap(width);
+        let mut wanted: Vec<(u8, usize)> =
+            (0..self.slots.len()).map(|index| (urgency(&index), index)).collect();
+        wanted.sort_unstable();
+        let least =
+            |index: usize| cursor.widths[index].min(self.slots[index].shrinks_to.unwrap_or(usize::MAX));
+        let main = wanted.iter().filter(|(urgency, _)| *urgency <= MAIN_RANK);
+        let roomy = MARGIN + main.map(|(_, index)| cursor.widths[*index] + 2).sum::<usize>() <= width + 1;
+        let gap = 1 + usize::from(roomy);
         let mut room = (width + gap).saturating_sub(MARGIN + 1);
         let mut chosen = Vec::new();
-        for index in wanted {
-            let least = self.slots[index]
-                .shrinks_to
-                .map_or(cursor.widths[index], |least| least.min(cursor.widths[index]));
-            if least + gap <= room {
-                room -= least + gap;
-                chosen.push((index, least));
+        for (urgency, index) in wanted {
+            if urgency > MAIN_RANK {
+                widen(&mut chosen, &cursor.widths, &mut room);
             }
+            match room.checked_sub(least(index) + gap) {
+                Some(rest) => room = rest,
+                None if urgency <= MAIN_RANK => continue,
+                None => break,
+            }
+            chosen.push((index, least(index)));
         }
-        for (index, width) in &mut chosen {
-            let more = (cursor.widths[*index] - *width).min(room);
-            (*width, room) = (*width + more, room - more);
-        }
+        widen(&mut chosen, &cursor.widths, &mut room);
         chosen.sort_unstable();
         cursor.shown = chosen.iter().map(|(index, _)| *index).collect();
-        chosen
+        (chosen, gap)
     }
 
-    fn cells(
-        &self,
-        columns: &[(usize, usize)],
-        width: usize,
-        cell: impl Fn(usize) -> (String, Style),
-    ) -> Line {
+    fn cells(&self, columns: &[(usize, usize)], gap: usize, cell: impl Fn(usize) -> (String, Style)) -> Line {
         let mut line = Line::default();
         for (at, &(index, column_width)) in columns.iter().enumerate() {
             let (text, style) = cell(index);
             let text = clip(&text, column_width);
-            let gap = " ".repeat(if at == 0 { 1 } else { gap(width) });
+            let gap = " ".repeat(if at == 0 { 1 } else { gap });
             let padding = " ".repeat(column_width.saturating_sub(human::width(&text)));
             let parts =
                 if self.slots[index].column.amounts { [gap, padding, text] } else { [gap, text, padding] };
@@ -210,8 +211,12 @@ impl<T> Kind<T> {
     }
 }
 
-fn gap(width: usize) -> usize {
-    if width < 100 { 1 } else { 2 }
+/// Gives the room that is left to the columns whose text is cut.
+fn widen(chosen: &mut [(usize, usize)], full_widths: &[usize], room: &mut usize) {
+    for (index, width) in chosen {
+        let more = (full_widths[*index] - *width).min(*room);
+        (*width, *room) = (*width + more, *room - more);
+    }
 }
 
 impl<T> List for Kind<T> {
@@ -260,8 +265,8 @@ impl<T> List for Kind<T> {
             .iter()
             .map(|row| self.slots.iter().map(|slot| (slot.column.cell)(row)).collect())
             .collect();
-        let columns = self.choose_columns(cursor, &rows, &cells, width);
-        let mut titles = self.cells(&columns, width, |index| {
+        let (columns, gap) = self.choose_columns(cursor, &rows, &cells, width);
+        let mut titles = self.cells(&columns, gap, |index| {
             let column = &self.slots[index].column;
             match (cursor.sort == Some(index), column.amounts == cursor.reversed) {
                 (false, _) => (column.title.to_owned(), theme::FAINT.bold()),
@@ -275,7 +280,7 @@ impl<T> List for Kind<T> {
             let (sign, tone) =
                 severity.unwrap_or((" ", if (self.is_gone)(row) { theme::FAINT } else { theme::PLAIN }));
             let selected = focused && cursor.offset + at == cursor.position;
-            let mut line = self.cells(&columns, width, |index| {
+            let mut line = self.cells(&columns, gap, |index| {
                 let nothing = cells[index] == Cell::Unknown || cells[index].magnitude() == Some(0.0);
                 (
                     cells[index].to_string(),

@@ -6,4 +6,4 @@ mod prose;
 mod settings;
 
 pub use objects::{ep, evd, ia, port};
-pub use prose::{event, finding, health, help, latest_events, output};
+pub use prose::{brief, event, finding, health, help, latest_events, output};

@@ -91,11 +91,11 @@ fn sizes(ep: &EpReport, width: usize) -> Block {
 fn queues(row: &Row<EpReport>, width: usize) -> Block {
     use columns::ep::*;
     let cell = |column: table::Column<EpReport>| text(Some((column.cell)(row)));
-    let wrapped = if row.it.packets.may_have_wrapped { " or more" } else { "" };
+    let wrapped = if row.it.packets.may_have_wrapped || row.it.packets.partial { " or more" } else { "" };
     let mut rows = vec![
         ("send window", cell(WINDOW)),
         ("receive depth", cell(RECV_DEPTH)),
-        ("oldest request", cell(OLDEST)),
+        ("oldest post", cell(OLDEST)),
         ("packets out", row.it.packets.tx.map(|count| format!("{count}{wrapped}"))),
         ("packets in", row.it.packets.rx.map(|count| format!("{count}{wrapped}"))),
     ];

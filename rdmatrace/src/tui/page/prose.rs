@@ -70,19 +70,25 @@ pub fn event(row: &Row<Arc<Event>>, scene: &Scene, width: usize) -> Block {
     lines
 }
 
+/// Whom an event or a finding is about. With one IA, the header has the pid and the device of a QP.
+pub fn brief(report: &Report, subject: &Subject) -> String {
+    match subject.qp_num {
+        Some(qp_num) if report.ias().nth(1).is_none() => format!("QP {qp_num}"),
+        _ => plain(&subject.to_string()),
+    }
+}
+
 /// A heading and the latest `count` events, of one object or of all.
 pub fn latest_events(report: &Report, object: Option<Id>, width: usize, count: usize) -> Block {
-    let several = report.ias().nth(1).is_some();
     let describe = |event: &Arc<Event>| {
-        let subject = match event.subject.qp_num {
-            _ if object.is_some() => String::new(),
-            Some(qp_num) if !several => format!("QP {qp_num}  "),
-            _ => format!("{}  ", event.subject),
-        };
-        let bad = matches!(event.what, Happening::CompletionError { .. } | Happening::CallFailed { .. });
+        let subject = if object.is_some() { String::new() } else { brief(report, &event.subject) + "  " };
+        let bad = matches!(
+            event.what,
+            Happening::CompletionError { .. } | Happening::AsyncError { .. } | Happening::CallFailed { .. }
+        );
         let time = span(format!("{:>11}  ", human::moment(event.time_ns)), theme::FAINT);
         let what = span(plain(&event.what.to_string()), if bad { theme::ERROR } else { theme::PLAIN });
-        fit(vec![time, plain(&subject).into(), what].into(), width)
+        fit(vec![time, subject.into(), what].into(), width)
     };
     let events =
         report.events.iter().rev().filter(|event| object.is_none() || event.subject.object == object);
@@ -106,9 +112,9 @@ pub fn health(report: &Report, width: usize) -> Block {
     if report.engine == Engine::Passive {
         lines.extend(labelled("Cost", "none: the target is untouched", width));
     } else {
-        let now = human::or_dash(report.cost(), human::percent);
-        let total = human::or_dash(report.health.cost_ns, human::duration);
-        lines.extend(labelled("Estimate", &format!("{now} of a core now, {total} in all"), width));
+        let now = human::or_dash(report.cost(), |cost| format!("about {} of a core", human::percent(cost)));
+        lines.extend(labelled("Now", &now, width));
+        lines.extend(labelled("In all", &human::or_dash(report.health.cost_ns, human::duration), width));
     }
     if report.engine == Engine::Probe && report.cost() > Some(HIGH_COST) {
         lines.extend(labelled("Cheaper", text::CHEAPER_ENGINES, width));
@@ -143,5 +149,6 @@ pub fn output(text: &str, width: usize) -> Block {
     let lines = text
         .lines()
         .map(|line| line.rsplit('\r').find(|form| !form.is_empty()).unwrap_or("").replace('\t', "    "));
+    let lines = lines.map(|line| anstream::adapter::strip_str(&line).to_string());
     lines.flat_map(|line| human::wrap(&line, width)).map(Line::from).collect()
 }

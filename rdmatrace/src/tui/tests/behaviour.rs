@@ -32,7 +32,7 @@ fn idle_qps_fold_and_a_filter_finds_them() {
     let (mut bench, _) = working(10_000);
     assert!(bench.screen().contains("9994 idle folded"), "{}", bench.screen());
     assert!(bench.press("/q\x1b/rts 10255\n").is_none(), "a q in the filter is a letter");
-    assert!(bench.screen().contains(" 10255 RC") && bench.screen().contains("2 match"), "{}", bench.screen());
+    assert!(bench.screen().contains("   10255 ") && bench.screen().contains("2 match"), "{}", bench.screen());
     bench.press("\x1b");
     assert!(bench.selection().1.contains(" 256 "));
 }
