@@ -32,6 +32,14 @@ pub struct Cli {
 pub enum Command {
     /// Print a line per interval, then the final report
     Stat(command::stat::StatArgs),
+    /// Write every frame to a file, to look at later
+    Record(command::record::RecordArgs),
+    /// Show the dashboard over a recording
+    Replay(command::replay::ReplayArgs),
+    /// Print the report of one or more recordings
+    Report(command::report::ReportArgs),
+    /// Serve metrics for Prometheus, and the JSON report
+    Serve(command::serve::ServeArgs),
     /// List every counter, with its meaning and its uDAPL name
     Counters(command::counters::CountersArgs),
     /// Make RDMA traffic and faults on demand

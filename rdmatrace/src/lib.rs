@@ -5,6 +5,7 @@ pub mod cli;
 pub mod command;
 pub mod model;
 pub mod output;
+pub mod recording;
 pub mod sim;
 pub mod source;
 #[cfg(test)]

@@ -1,10 +1,13 @@
 //! From frames to a report. Pure: no I/O and no clock, so a recording gives what the live run gave.
 
+pub mod fleet;
 mod totals;
 mod window;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+
+pub use totals::Totals;
 
 use crate::model::{Event, Finding, Frame, Origin, Report, World};
 
@@ -46,6 +49,20 @@ impl State {
         self.baseline = self.world.clone();
         self.events.clear();
         self.events_omitted = 0;
+    }
+
+    /// This state as it would be after a reset at `start`, an earlier state of the same frames.
+    pub fn since(&self, start: &Self) -> Self {
+        let seen = |state: &Self| state.events_omitted + state.events.len() as u64;
+        let count = seen(self).saturating_sub(seen(start));
+        let events: VecDeque<_> =
+            self.events.iter().skip(self.events.len().saturating_sub(count as usize)).cloned().collect();
+        Self {
+            baseline: start.world.clone(),
+            events_omitted: count - events.len() as u64,
+            events,
+            ..self.clone()
+        }
     }
 
     /// The findings so far: the gravest first, and among equals the earliest.

@@ -49,6 +49,7 @@ fn assemble(state: &State, mut ias: BTreeMap<Id, IaReport>) -> Report {
         events: Vec::new(),
         events_omitted: state.events_omitted,
         health: world.health.clone(),
+        fleet: None,
     }
 }
 

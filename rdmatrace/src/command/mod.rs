@@ -4,6 +4,10 @@ pub mod counters;
 pub mod dashboard;
 pub mod generate;
 pub mod live;
+pub mod record;
+pub mod replay;
+pub mod report;
+pub mod serve;
 pub mod sim;
 pub mod stat;
 mod transcript;
@@ -20,6 +24,10 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
         None if dashboard::has_terminal() => dashboard::run(cli.live).await,
         None => stat::run(cli.live.into()).await,
         Some(Command::Stat(args)) => stat::run(args).await,
+        Some(Command::Record(args)) => record::run(args).await,
+        Some(Command::Replay(args)) => replay::run(args).await,
+        Some(Command::Report(args)) => report::run(&args),
+        Some(Command::Serve(args)) => serve::run(args).await,
         Some(Command::Counters(args)) => counters::run(&args),
         Some(Command::Gen(args)) => generate::run(&args),
         Some(Command::Sim(args)) => sim::run(&args),

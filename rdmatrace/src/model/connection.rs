@@ -55,6 +55,9 @@ pub enum ConnectionStep {
     Disconnected,
     /// The peer ended it, or the peer's process exited.
     PeerDisconnected,
+    /// A step that a newer rdmatrace recorded.
+    #[serde(other)]
+    Unknown,
 }
 
 /// Why a connection was rejected, as the InfiniBand connection manager numbers it.
@@ -125,6 +128,7 @@ impl fmt::Display for Connection {
             Failed => write!(formatter, "connection with {peer} failed"),
             Disconnected => write!(formatter, "disconnected from {peer}"),
             PeerDisconnected => write!(formatter, "disconnected by {peer}"),
+            Unknown => write!(formatter, "a step with {peer} that only a newer rdmatrace knows"),
         }?;
         if let Some(elapsed_ns) = self.elapsed_ns.filter(|elapsed_ns| *elapsed_ns > 0) {
             write!(formatter, " after {:.1?}", std::time::Duration::from_nanos(elapsed_ns))?;

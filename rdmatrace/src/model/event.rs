@@ -12,6 +12,9 @@ use super::{AsyncEvent, Connection, Errno, Id, QpState, Status};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Subject {
+    /// Only in the report of several runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
     pub pid: Option<u32>,
     pub device: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -24,6 +27,7 @@ pub struct Subject {
 impl fmt::Display for Subject {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let parts = [
+            self.host.clone(),
             self.pid.map(|pid| format!("pid {pid}")),
             self.device.clone(),
             self.port.map(|port| format!("port {port}")),
@@ -65,6 +69,9 @@ pub enum Happening {
     Connection(Connection),
     /// The kernel raised an asynchronous error, whether or not the program reads it. A QP or CQ has each once.
     AsyncError { event: AsyncEvent },
+    /// A kind of event that a newer rdmatrace recorded.
+    #[serde(other)]
+    Unknown,
 }
 
 impl fmt::Display for Happening {
@@ -82,6 +89,7 @@ impl fmt::Display for Happening {
             Self::CallFailed { call, errno: Some(errno), .. } => write!(formatter, "{call} failed: {errno}"),
             Self::CallFailed { call, errno: None, .. } => write!(formatter, "{call} failed"),
             Self::CallRecovered { call } => write!(formatter, "{call} succeeded again"),
+            Self::Unknown => write!(formatter, "an event that only a newer rdmatrace knows"),
             Self::Connection(connection) => connection.fmt(formatter),
             Self::AsyncError { event } => write!(formatter, "asynchronous error {event}"),
         }

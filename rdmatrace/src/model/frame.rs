@@ -145,13 +145,19 @@ impl World {
         Frame { key: true, ..self.frame_since(&Self::default()) }
     }
 
+    /// The IA that is, or that has, the object `id`.
+    pub fn ia_of(&self, id: Id) -> Option<&Ia> {
+        let parent = self.eps.get(&id).map(|ep| ep.ia).or_else(|| self.evds.get(&id).map(|evd| evd.ia));
+        self.ias.get(&parent.or_else(|| self.srqs.get(&id).map(|srq| srq.ia)).unwrap_or(id)).map(Arc::as_ref)
+    }
+
     /// Names the object `id` of any kind, with its process and device.
     pub fn subject(&self, id: Id) -> Subject {
         let ep = self.eps.get(&id);
-        let parent = ep.map(|ep| ep.ia).or_else(|| self.evds.get(&id).map(|evd| evd.ia));
-        let ia = self.ias.get(&parent.or_else(|| self.srqs.get(&id).map(|srq| srq.ia)).unwrap_or(id));
+        let ia = self.ia_of(id);
         let port = self.ports.get(&id);
         Subject {
+            host: None,
             pid: self.processes.get(&ia.map_or(id, |ia| ia.process)).and_then(|process| process.pid),
             device: ia.map(|ia| ia.device.clone()).or_else(|| port.map(|port| port.device.clone())),
             port: port.map(|port| port.port),

@@ -49,6 +49,9 @@ pub struct Report {
     /// How many earlier events of the window are left out.
     pub events_omitted: u64,
     pub health: Health,
+    /// Only in the report of several runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fleet: Option<super::Fleet>,
 }
 
 impl Report {

@@ -4,9 +4,12 @@ pub mod catalogue;
 pub mod columns;
 mod csv;
 mod dapl;
+mod fleet;
 pub mod human;
 pub mod json;
 pub mod lines;
+pub mod perfetto;
+pub mod prometheus;
 mod readings;
 pub mod table;
 #[cfg(test)]
@@ -53,7 +56,10 @@ impl Pattern {
 pub fn write(out: impl Write, report: &Report, format: Format, pattern: &Pattern) -> io::Result<()> {
     let out = &mut BufWriter::new(out);
     match (format, &pattern.text) {
-        (Format::Text, None) => text::write(out, report),
+        (Format::Text, None) => match &report.fleet {
+            Some(fleet) => fleet::write(out, report, fleet),
+            None => text::write(out, report),
+        },
         (Format::Text, Some(_)) => text::write_matching(out, report, pattern),
         (Format::Json, None) => json::write(out, report),
         (Format::Json, Some(_)) => json::write_matching(out, report, pattern),

@@ -161,6 +161,10 @@ pub fn write_findings(out: &mut impl Write, report: &Report) -> io::Result<()> {
     let (tracer, host, engine) = (plain(&report.tracer), plain(&report.host), report.engine.name());
     writeln!(out, "rdmatrace {tracer} on {host}: {:.1} s from {began}, {engine} engine", report.elapsed_s)?;
     fill(versions(report), ", ", WIDTH).iter().try_for_each(|line| writeln!(out, "{line}"))?;
+    write_finding_list(out, report)
+}
+
+pub(super) fn write_finding_list(out: &mut impl Write, report: &Report) -> io::Result<()> {
     if report.findings.is_empty() {
         return writeln!(out, "\nFindings: none");
     }
