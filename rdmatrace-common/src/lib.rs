@@ -5,3 +5,4 @@
 
 pub mod buckets;
 pub mod catalogue;
+pub mod kernel;

@@ -4,17 +4,21 @@ use std::process::ExitCode;
 
 use rdmatrace_tests::Suite;
 
+mod connections;
+mod control;
 mod dashboard;
 mod edge;
 mod fixtures;
 mod generator;
 mod leaving;
+mod middleware;
 mod passive;
 mod programs;
 mod refusals;
 mod sim;
 mod stat;
 mod targets;
+mod udapl;
 
 fn main() -> ExitCode {
     let mut suite = Suite::default();
@@ -29,5 +33,9 @@ fn main() -> ExitCode {
     suite.area("stat", stat::register);
     suite.area("dashboard", dashboard::register);
     suite.area("generator", generator::register);
+    suite.area("connections", connections::register);
+    suite.area("control", control::register);
+    suite.area("middleware", middleware::register);
+    suite.area("udapl", udapl::register);
     suite.main()
 }

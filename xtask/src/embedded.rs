@@ -26,7 +26,9 @@ pub struct Object {
 }
 
 /// Every embedded object.
-pub const OBJECTS: &[Object] = &[Object {
+pub const OBJECTS: &[Object] = &[PROBES, Object { artifact: "kernel", file: "kernel.bpf.o", ..PROBES }];
+
+const PROBES: Object = Object {
     package: "rdmatrace-ebpf",
     sources: &["rdmatrace-ebpf", "rdmatrace-common"],
     target: BPF,
@@ -34,7 +36,7 @@ pub const OBJECTS: &[Object] = &[Object {
     rustflags: &["--cfg=bpf_target_arch=\"x86_64\"", "-Ctarget-cpu=v3", "-Cdebuginfo=2", "-Clink-arg=--btf"],
     artifact: "rdmatrace-ebpf",
     file: "probes.bpf.o",
-}];
+};
 
 /// The one target that rustup ships no `core` and no linker for.
 const BPF: &str = "bpfel-unknown-none";

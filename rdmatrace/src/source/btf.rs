@@ -15,16 +15,30 @@ pub struct Btf {
     names: Vec<u8>,
     /// Where each type starts in `words`, by its id less one.
     starts: Vec<u32>,
+    /// How much of those three is vmlinux.
+    base: [usize; 3],
 }
 
 impl Btf {
     /// The kernel's own types and, after them, those of `module`.
     pub fn open(module: Option<&str>) -> io::Result<Self> {
-        let mut btf = Self { words: Vec::new(), names: Vec::new(), starts: Vec::new() };
-        for file in ["vmlinux"].into_iter().chain(module) {
-            btf.append(&fs::read(format!("/sys/kernel/btf/{file}"))?).ok_or(io::ErrorKind::InvalidData)?;
-        }
+        let mut btf = Self { words: Vec::new(), names: Vec::new(), starts: Vec::new(), base: [0; 3] };
+        btf.read("vmlinux")?;
+        btf.base = [btf.words.len(), btf.names.len(), btf.starts.len()];
+        btf.set_module(module)?;
         Ok(btf)
+    }
+
+    /// Puts the types of `module` in the place of the earlier module's.
+    pub fn set_module(&mut self, module: Option<&str>) -> io::Result<()> {
+        self.words.truncate(self.base[0]);
+        self.names.truncate(self.base[1]);
+        self.starts.truncate(self.base[2]);
+        module.map_or(Ok(()), |module| self.read(module))
+    }
+
+    fn read(&mut self, file: &str) -> io::Result<()> {
+        Ok(self.append(&fs::read(format!("/sys/kernel/btf/{file}"))?).ok_or(io::ErrorKind::InvalidData)?)
     }
 
     fn append(&mut self, file: &[u8]) -> Option<()> {

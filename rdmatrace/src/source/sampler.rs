@@ -16,7 +16,7 @@ use super::netlink::Netlink;
 use super::ports::Ports;
 use super::ports::gids::Gids;
 use super::targets::{Scope, Targets};
-use super::{Source, launch};
+use super::{Source, kernel, launch};
 use crate::model::{Engine, Frame, Origin};
 
 /// Frames that may wait for a slow reader. Beyond that, frames merge: nothing is lost, and no source waits.
@@ -118,12 +118,13 @@ struct Session {
     duration: Option<Duration>,
 }
 
-/// The sources that every engine has, in the order in which they are read. Netlink and GIDs add to
+/// The sources that every engine has, in the order in which they are read. Netlink, the CM and GIDs add to
 /// the EPs that the verbs source lists, so they come after it.
-fn open_sources(plan: &Plan, _draft: &mut Draft) -> Result<Vec<Box<dyn Source>>> {
+fn open_sources(plan: &Plan, draft: &mut Draft) -> Result<Vec<Box<dyn Source>>> {
     Ok(vec![
         Box::new(Ports::open(&plan.sysfs_root, plan.interval)?),
         Box::new(Netlink::open(plan.engine, plan.interval)?),
+        Box::new(kernel::open(plan.engine, draft)),
         Box::new(Gids::new(plan.sysfs_root.clone())),
     ])
 }

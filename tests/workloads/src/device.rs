@@ -13,8 +13,8 @@ const BUFFER_BYTES: usize = 1 << 17;
 /// The first RDMA device, with a protection domain and one registered buffer.
 #[derive(Clone, Copy)]
 pub struct Device {
-    context: *mut ibv_context,
-    pd: *mut ibv_pd,
+    pub(crate) context: *mut ibv_context,
+    pub(crate) pd: *mut ibv_pd,
     pub(crate) local_addr: u64,
     pub(crate) remote_addr: u64,
     pub(crate) lkey: u32,
@@ -32,7 +32,7 @@ pub struct QpShape {
     pub inline_bytes: u32,
 }
 
-fn made<T>(object: *mut T, what: &str) -> *mut T {
+pub(crate) fn made<T>(object: *mut T, what: &str) -> *mut T {
     assert!(!object.is_null(), "cannot get {what}: {}", io::Error::last_os_error());
     object
 }
@@ -181,7 +181,7 @@ impl Device {
         }
     }
 
-    fn own_address(&self) -> ibv_ah_attr {
+    pub(crate) fn own_address(&self) -> ibv_ah_attr {
         const ETHERNET: u8 = 2;
         const IPV4_GID: u8 = 1;
         // SAFETY: the context is open, and zeroes are valid for both structures.

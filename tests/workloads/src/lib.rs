@@ -3,6 +3,7 @@
 //! A failure that a workload does not ask for is a panic. Objects last until the process ends, unless they
 //! are destroyed by name.
 
+mod control;
 mod device;
 mod queues;
 

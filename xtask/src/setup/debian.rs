@@ -36,6 +36,10 @@ pub const TESTS: &[Package] = &[
     ("ibverbs-utils", "ibv_rc_pingpong"),
     ("rdmacm-utils", "rping"),
     ("ibsim-utils", "ibsim"),
+    ("dapl2-utils", "dtestx"),
+    ("libdapl-dev", "/usr/include/dat2/dat_ib_extensions.h"),
+    ("libfabric-bin", "fi_pingpong"),
+    ("qperf", "qperf"),
 ];
 
 /// The programs that the benchmarks run.

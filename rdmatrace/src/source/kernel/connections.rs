@@ -1,0 +1,349 @@
+//! Follows listeners and connections through the records of the connection manager.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use rdmatrace_common::kernel::{Address, Record, What, attribute, cm_state, event, state};
+
+use super::ledger::{Change, Ledger};
+use super::owners::Qp;
+use crate::model::ConnectionStep::{self, *};
+use crate::model::IaCounter::{self, *};
+use crate::model::{Connection, Counter, EpCounter, Errno, Happening, Id, QpType, RejectReason};
+use crate::source::draft::Draft;
+
+/// How many connections that have ended, or whose owner is not known, are kept for the messages still under way.
+const LINKS_KEPT: usize = 20_000;
+/// The status of a SIDR reply when nobody listens.
+const SIDR_UNSUPPORTED: i32 = 1;
+
+/// Whose a record is.
+#[derive(Clone, Copy, Debug)]
+pub struct Owner {
+    pub process: Id,
+    pub ia: Option<Id>,
+}
+
+/// This side of one connection.
+#[derive(Debug, Default)]
+struct Link {
+    owner: Option<Owner>,
+    qp: Option<Qp>,
+    /// When its request was sent or received.
+    began_ns: Option<u64>,
+    is_passive: bool,
+    is_established: bool,
+    is_closed: bool,
+    is_destroyed: bool,
+    asked_to_disconnect: bool,
+    /// The messages that may be repeated and that have come or gone, a bit for each counter.
+    messages: u128,
+    /// Those that are counted. The rest wait until the owner is known.
+    counted: u128,
+}
+
+/// Every connection that is being followed.
+#[derive(Default)]
+pub struct Connections {
+    /// By communication id or, without one, by the address of the rdma_cm id.
+    links: HashMap<u64, Link>,
+    /// The links that may be dropped, oldest first.
+    retired: VecDeque<u64>,
+    /// The ids whose port the kernel picked.
+    picked: HashSet<u64>,
+}
+
+/// An address with its port, as people write it.
+fn written(address: &Address) -> Option<String> {
+    let ip = match address.family.into() {
+        libc::AF_INET => IpAddr::from(address.v4),
+        libc::AF_INET6 => IpAddr::from(address.v6),
+        libc::AF_IB => return Some(Ipv6Addr::from(address.v6).to_string()),
+        _ => return None,
+    };
+    Some(SocketAddr::new(ip, u16::from_be_bytes(address.port)).to_string())
+}
+
+impl Connections {
+    /// Takes in the next record. It has no `owner` if that is not watched, or if the kernel no longer knew it.
+    pub fn follow(&mut self, draft: &mut Draft, ledger: &mut Ledger, record: &Record, owner: Option<Owner>) {
+        match record.what {
+            What::BindAny => {
+                self.picked.insert(record.object);
+                return;
+            }
+            // Listening on an unbound id binds it.
+            What::Listen if record.state == state::IDLE => _ = self.picked.insert(record.object),
+            What::Destroy if !record.is_part => _ = self.picked.remove(&record.object),
+            _ => {}
+        }
+        if record.what == What::Listen || record.state == state::LISTEN {
+            let link = &mut Link { owner, ..Link::default() };
+            return Turn { draft, ledger, record, link }.listener(self.picked.contains(&record.object));
+        }
+
+        let key = if record.local_id == 0 { record.object } else { record.local_id.into() };
+        let is_new = !self.links.contains_key(&key);
+        let link = self.links.entry(key).or_default();
+        link.owner = owner.or(link.owner);
+        Turn { draft, ledger, record, link }.connection();
+        let ends = matches!(record.what, What::Destroy | What::BacklogFull);
+        link.is_destroyed |= ends;
+        if record.local_id != 0 && (ends || is_new && owner.is_none()) {
+            self.retire(key);
+        }
+        if ends || record.local_id == 0 && owner.is_none() {
+            self.links.remove(&record.object);
+        }
+    }
+
+    fn retire(&mut self, key: u64) {
+        self.retired.push_back(key);
+        if self.retired.len() > LINKS_KEPT
+            && let Some(oldest) = self.retired.pop_front()
+            && self.links.get(&oldest).is_some_and(|link| link.is_destroyed || link.owner.is_none())
+        {
+            self.links.remove(&oldest);
+        }
+    }
+}
+
+/// One record, and all that it may change.
+struct Turn<'a> {
+    draft: &'a mut Draft,
+    ledger: &'a mut Ledger,
+    record: &'a Record,
+    link: &'a mut Link,
+}
+
+impl Turn<'_> {
+    fn time_ns(&self) -> u64 {
+        self.draft.moment(self.record.time_ns)
+    }
+
+    fn ia(&self) -> Option<Id> {
+        self.link.owner?.ia
+    }
+
+    fn is_datagram(&self) -> bool {
+        QpType::from(u32::from(self.record.qp_type)) == QpType::Ud
+    }
+
+    fn count(&mut self, counters: &[IaCounter]) {
+        if let Some(ia) = self.ia() {
+            counters.iter().for_each(|counter| self.draft.count(ia, *counter, 1));
+        }
+    }
+
+    fn count_once(&mut self, counter: IaCounter) {
+        self.link.messages |= 1 << counter.index();
+    }
+
+    fn change(&mut self, change: Change) {
+        self.ledger.note(self.link.qp, change);
+    }
+
+    fn tell(&mut self, step: ConnectionStep, reason: Option<u32>) {
+        let (Some(owner), record) = (self.link.owner, self.record) else { return };
+        let connection = Connection {
+            step,
+            address: written(&record.address),
+            peer_address: written(&record.peer_address).filter(|_| step != Listening),
+            elapsed_ns: self.link.began_ns.map(|began_ns| self.time_ns().saturating_sub(began_ns)),
+            reason: reason.map(RejectReason::new),
+            errno: (record.status < 0).then(|| Errno(record.status.saturating_neg())),
+        };
+        let otherwise = owner.ia.unwrap_or(owner.process);
+        self.ledger.event(self.draft, record, self.link.qp, otherwise, Happening::Connection(connection));
+    }
+
+    /// A wildcard listener has no device, but has a part on each, and those count.
+    fn listener(mut self, was_picked: bool) {
+        let may_listen = matches!(self.record.state, state::IDLE | state::ADDR_BOUND);
+        match self.record.what {
+            What::Listen if may_listen && self.ia().is_some() => {
+                self.count(&[if was_picked { ListenAny } else { Listen }, CmListen]);
+                self.tell(Listening, None);
+            }
+            What::Destroy => self.count(&[ListenFree]),
+            _ => {}
+        }
+    }
+
+    fn connection(mut self) {
+        let record = self.record;
+        self.claim_qp();
+        match record.what {
+            What::Event => self.event(),
+            What::BacklogFull => {
+                self.count(&[CmErrReqFullq]);
+                self.tell(BacklogFull, None);
+            }
+            What::SendReq => self.request_sent(CmReqTx),
+            What::SendSidrReq => self.request_sent(CmAhReqTx),
+            What::SendRep => self.count(&[CmRepTx, ConnAccepted]),
+            What::SendRtu => {
+                self.count_once(CmRtuTx);
+                self.established(&[CmActiveEst]);
+            }
+            // Only an accept gives the id a QP.
+            What::SendSidrRep if record.qp_num != 0 => self.established(&[CmAhResolved, ConnAccepted]),
+            What::SendSidrRep => {
+                self.count(&[ConnRejected]);
+                self.tell(RejectSent, Some(RejectReason::CONSUMER_DEFINED));
+            }
+            What::SendRej if (cm_state::REQ_SENT..=cm_state::MRA_REP_RCVD).contains(&record.cm_state) => {
+                self.count(&[if record.code == RejectReason::CONSUMER_DEFINED {
+                    CmUserRejTx
+                } else {
+                    CmErrRejTx
+                }]);
+                if matches!(record.cm_state, cm_state::REQ_RCVD | cm_state::MRA_REQ_SENT) {
+                    self.count(&[ConnRejected]);
+                }
+                self.tell(RejectSent, Some(record.code));
+            }
+            What::Disconnect => self.ask_to_disconnect(),
+            What::SendDreq => {
+                self.count_once(CmDreqTx);
+                self.ask_to_disconnect();
+                self.close(Disconnected);
+            }
+            What::SendDrep | What::LateDrep => self.count_once(CmDrepTx),
+            What::AnswerDuplicate => match record.cm_state {
+                cm_state::MRA_REQ_SENT | cm_state::MRA_REP_SENT => self.count_once(CmMraTx),
+                cm_state::TIMEWAIT => self.count_once(CmErrRejTx),
+                _ => {}
+            },
+            What::Unexpected => self.count(&[CmErrUnexpected]),
+            What::Received => self.count_once(match record.code {
+                attribute::REP => CmRepRx,
+                attribute::RTU => CmRtuRx,
+                attribute::DREQ => CmDreqRx,
+                attribute::DREP => CmDrepRx,
+                _ => CmMraRx,
+            }),
+            What::Destroy if record.is_iwarp && self.link.is_passive && !self.link.is_established => {
+                self.count(&[ConnRejected]);
+            }
+            _ => {}
+        }
+        while self.ia().is_some() && self.link.counted != self.link.messages {
+            let index = (self.link.messages & !self.link.counted).trailing_zeros();
+            self.link.counted |= 1 << index;
+            self.count(&[IaCounter::ALL[index as usize]]);
+        }
+    }
+
+    /// Ties the link to its QP, at the first record that names one.
+    fn claim_qp(&mut self) {
+        let (record, Some(ia), None) = (self.record, self.ia(), self.link.qp) else { return };
+        if record.qp_num != 0 {
+            let is_starting =
+                self.link.is_passive || matches!(record.what, What::SendReq | What::SendSidrReq);
+            // Otherwise it was connected before we watched. On iWARP, its start is never seen.
+            let alive_ns = if is_starting || record.is_iwarp { self.time_ns() } else { 0 };
+            self.link.qp = Some(Qp { ia, qp_num: record.qp_num, alive_ns });
+            let peer_address = written(&record.peer_address).filter(|_| !self.is_datagram());
+            self.change(Change::Claimed { address: written(&record.address), peer_address });
+        }
+    }
+
+    fn request_sent(&mut self, message: IaCounter) {
+        self.link.began_ns = Some(self.time_ns());
+        self.count(&[message]);
+        self.change(Change::Count(EpCounter::Connect));
+        self.tell(RequestSent, None);
+    }
+
+    fn established(&mut self, counters: &[IaCounter]) {
+        if !std::mem::replace(&mut self.link.is_established, true) {
+            self.count(counters);
+            self.tell(Established, None);
+        }
+    }
+
+    fn ask_to_disconnect(&mut self) {
+        if !std::mem::replace(&mut self.link.asked_to_disconnect, true) {
+            self.change(Change::Count(EpCounter::Disconnect));
+            self.change(Change::Closed { time_ns: self.time_ns() });
+        }
+    }
+
+    fn close(&mut self, step: ConnectionStep) {
+        if !std::mem::replace(&mut self.link.is_closed, true) {
+            self.change(Change::Closed { time_ns: self.time_ns() });
+            self.tell(step, None);
+        }
+    }
+
+    fn event(&mut self) {
+        let Record { code, status, is_iwarp, .. } = *self.record;
+        let timed_out = status == -libc::ETIMEDOUT;
+        if timed_out {
+            self.count(&[CmErrTimeout]);
+        }
+        if code >= event::CONNECT_RESPONSE {
+            self.change(Change::Event);
+        }
+        if is_iwarp && !self.link.is_passive && (event::CONNECT_ERROR..=event::ESTABLISHED).contains(&code) {
+            self.change(Change::Count(EpCounter::Connect));
+        }
+        match code {
+            event::CONNECT_REQUEST => {
+                (self.link.is_passive, self.link.began_ns) = (true, Some(self.time_ns()));
+                self.count(&[ConnRequests]);
+                if !is_iwarp {
+                    self.count(&[if self.is_datagram() { CmAhReqRx } else { CmReqRx }]);
+                }
+                self.tell(RequestReceived, None);
+            }
+            event::ESTABLISHED if self.is_datagram() => self.established(&[CmAhResolved]),
+            event::ESTABLISHED if is_iwarp && self.link.is_passive => {
+                self.established(&[CmPassiveEst, ConnAccepted])
+            }
+            event::ESTABLISHED => self.established(&[if is_iwarp { CmActiveEst } else { CmPassiveEst }]),
+            event::DISCONNECTED if is_iwarp => {
+                self.change(Change::DisconnectUnknown);
+                self.close(Disconnected);
+            }
+            event::DISCONNECTED if timed_out => self.tell(Disconnected, None),
+            event::DISCONNECTED => self.close(PeerDisconnected),
+            event::REJECTED if status > 0 => {
+                let is_users = status as u32 == RejectReason::CONSUMER_DEFINED;
+                self.count(&[if is_users { CmUserRejRx } else { CmErrRejRx }]);
+                self.rejected(Some(status as u32));
+            }
+            event::REJECTED => self.rejected(None),
+            // A datagram request was refused. It gets the reason that a connection would.
+            event::UNREACHABLE if status == SIDR_UNSUPPORTED => {
+                self.rejected(Some(RejectReason::INVALID_SERVICE_ID))
+            }
+            event::UNREACHABLE if status > 0 => self.rejected(Some(RejectReason::CONSUMER_DEFINED)),
+            event::UNREACHABLE if timed_out => self.failed(TimedOut),
+            event::UNREACHABLE | event::CONNECT_ERROR => self.failed(Failed),
+            event::ADDR_ERROR => self.failed(AddressFailed),
+            event::ROUTE_ERROR => self.failed(RouteFailed),
+            _ => {}
+        }
+    }
+
+    /// iWARP gives an errno in place of a reason.
+    fn rejected(&mut self, reason: Option<u32>) {
+        match (reason, self.record.status.saturating_neg()) {
+            (Some(RejectReason::INVALID_SERVICE_ID), _) | (_, libc::ECONNREFUSED) => {
+                self.count(&[CmErrRefused])
+            }
+            (Some(RejectReason::TIMEOUT | RejectReason::STALE_CONN), _) | (_, libc::ECONNRESET) => {
+                self.count(&[CmErrReset]);
+            }
+            _ => {}
+        }
+        self.tell(Rejected, reason);
+    }
+
+    fn failed(&mut self, step: ConnectionStep) {
+        self.count(&[CmErr]);
+        self.tell(step, None);
+    }
+}

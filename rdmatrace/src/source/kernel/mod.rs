@@ -1,0 +1,138 @@
+//! What the kernel knows of connections and asynchronous errors, under every engine.
+
+mod connections;
+mod inbox;
+mod kprobe;
+mod ledger;
+mod owners;
+mod probes;
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use rdmatrace_common::kernel::{Record, What};
+
+use self::connections::{Connections, Owner};
+use self::inbox::Inbox;
+use self::ledger::Ledger;
+use self::owners::Qp;
+use self::probes::Probes;
+use super::Source;
+use super::draft::{Draft, edit};
+use super::targets::Targets;
+use crate::model::{AsyncEvent, Counter, Engine, EvdCounter, Happening, IaCounter, Id};
+
+/// The modules that use ib_cm directly. The probes follow only the connections that are made through rdma_cm.
+const BELOW_RDMA_CM: [&str; 3] = ["ib_ipoib", "ib_srp", "ib_srpt"];
+/// How many failed QPs and queues are remembered, so that each has its event once.
+const FAILURES_KEPT: usize = 10_000;
+
+/// The source of connection counters, connection events and asynchronous errors.
+pub struct Kernel {
+    _probes: Probes,
+    inbox: Inbox,
+    connections: Connections,
+    ledger: Ledger,
+    /// The asynchronous errors that have had their event: the IA, the object's address and the error.
+    failures: HashSet<(Id, u64, u32)>,
+}
+
+/// Places the probes that this kernel can take, and says in health what cannot be seen.
+pub fn open(engine: Engine, draft: &mut Draft) -> Option<Kernel> {
+    let kernel = Kernel::attach(engine, draft).inspect_err(|error| {
+        let detail = format!("connections and asynchronous errors are not counted: {}", error.root_cause());
+        draft.world.health.note("kernel-probes", detail);
+    });
+    kernel.ok()
+}
+
+impl Kernel {
+    fn attach(engine: Engine, draft: &mut Draft) -> Result<Self> {
+        let mut probes = Probes::attach()?;
+        let inbox = Inbox::open(&mut probes.object)?;
+        probes.counters().for_each(|counter| draft.blank_ia.set(counter, Some(0)));
+        // Netlink does not tell which CQs a QP uses.
+        if probes.see_eps() && engine != Engine::Passive {
+            draft.blank_evd.set(EvdCounter::CmEvents, Some(0));
+        }
+        if let reasons @ [_, ..] = &probes.shortfalls()[..] {
+            let detail =
+                format!("some connection or asynchronous error counters are unknown: {}", reasons.join("; "));
+            draft.world.health.note("kernel-probes", detail);
+        }
+        let ledger = Ledger::new(probes.see_eps());
+        Ok(Self {
+            _probes: probes,
+            inbox,
+            connections: Connections::default(),
+            ledger,
+            failures: HashSet::new(),
+        })
+    }
+
+    fn async_error(&mut self, draft: &mut Draft, record: &Record, process: Id, ia: Id) {
+        let event = AsyncEvent::from(record.code);
+        let counter = match event {
+            AsyncEvent::CqErr => IaCounter::AsyncCqErrors,
+            _ if record.qp_num != 0 => IaCounter::AsyncQpErrors,
+            _ => IaCounter::AsyncErrors,
+        };
+        draft.count(ia, counter, 1);
+        if self.failures.len() == FAILURES_KEPT {
+            self.failures.clear();
+        }
+        let queue = draft.handle(process, record.object);
+        let key = queue.map_or(record.object ^ u64::from(record.qp_num) << 40, |Id(id)| id);
+        if record.object == 0 || self.failures.insert((ia, key, record.code)) {
+            let alive_ns = draft.moment(record.time_ns);
+            let qp = (record.qp_num != 0).then_some(Qp { ia, qp_num: record.qp_num, alive_ns });
+            let otherwise = queue.filter(|_| qp.is_none()).unwrap_or(ia);
+            self.ledger.event(draft, record, qp, otherwise, Happening::AsyncError { event });
+        }
+    }
+}
+
+/// Makes unknown what the probes cannot see of the kernel's own users: their asynchronous events bypass uverbs.
+fn blind_to_kernel_users(draft: &mut Draft) {
+    let world = &mut draft.world;
+    let first_unseen = |ia: &crate::model::Ia| {
+        let user = world.processes.get(&ia.process).filter(|user| user.pid.is_none())?;
+        Some(if BELOW_RDMA_CM.contains(&user.comm.as_str()) {
+            IaCounter::Listen
+        } else {
+            IaCounter::AsyncErrors
+        })
+    };
+    let blind: Vec<_> = world.ias.values().filter_map(|ia| Some((ia.id, first_unseen(ia)?))).collect();
+    for (id, first) in blind {
+        let Some(ia) = edit(&mut world.ias, id) else { continue };
+        let unseen = &IaCounter::ALL[first.index()..=IaCounter::AsyncCqErrors.index()];
+        unseen.iter().for_each(|counter| ia.counters.set(*counter, None));
+    }
+}
+
+impl Source for Option<Kernel> {
+    fn sample(&mut self, draft: &mut Draft, targets: &mut Targets, _last: bool) {
+        let Some(kernel) = self else { return };
+        for record in &kernel.inbox.take() {
+            let owner = owners::process(draft, targets, record)
+                .map(|process| Owner { process, ia: owners::ia(draft, process, record) });
+            match (record.what, owner) {
+                (What::AsyncError, Some(Owner { process, ia: Some(ia) })) => {
+                    kernel.async_error(draft, record, process, ia);
+                }
+                (What::AsyncError, _) => {}
+                _ => kernel.connections.follow(draft, &mut kernel.ledger, record, owner),
+            }
+        }
+        kernel.ledger.settle(draft);
+        blind_to_kernel_users(draft);
+        if let lost @ 1.. = kernel.inbox.lost() {
+            let detail = format!(
+                "{lost} connection or asynchronous events came too fast, so their counters may be too low; \
+                 a shorter --interval helps"
+            );
+            draft.world.health.note("kernel-events-lost", detail);
+        }
+    }
+}
