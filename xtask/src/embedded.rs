@@ -41,11 +41,17 @@ const PROBES: Object = Object {
 /// The one target that rustup ships no `core` and no linker for.
 const BPF: &str = "bpfel-unknown-none";
 
+/// Apart from the tracer's, because a change of RUSTC_BOOTSTRAP rebuilds every procedural macro and its users.
+fn target_dir() -> PathBuf {
+    paths::target().join("embedded")
+}
+
 impl Object {
     /// `cargo SUBCOMMAND` on the object's crate, for its own target and with its own flags.
     pub fn cargo<'a>(&self, sh: &'a Shell, subcommand: &str) -> Result<Cmd<'a>> {
         let (package, triple) = (self.package, self.target);
         let mut cargo = cmd!(sh, "cargo {subcommand} --release -p {package} --target {triple}");
+        cargo = cargo.arg("--target-dir").arg(target_dir());
         let mut flags: Vec<String> = self.rustflags.iter().map(ToString::to_string).collect();
         let mut remapped = vec![(paths::workspace(), "rdmatrace"), (paths::cargo_home(), "cargo")];
         remapped.extend(
@@ -69,7 +75,7 @@ impl Object {
 
     fn rebuild(&self, sh: &Shell) -> Result<()> {
         self.cargo(sh, "build")?.run()?;
-        let artifact = paths::target().join(self.target).join("release").join(self.artifact);
+        let artifact = target_dir().join(self.target).join("release").join(self.artifact);
         let (objcopy, stripped) = (toolchain::objcopy(sh)?, artifact.with_extension("stripped"));
         cmd!(sh, "{objcopy} --strip-debug {artifact} {stripped}").quiet().run()?;
         sh.write_file(self.path(), sh.read_binary_file(stripped)?)?;
