@@ -78,7 +78,11 @@ fn target_of_writes(t: &Test) {
         (&json!("ACTIVE"), &json!(4096), &Value::Null)
     );
     assert!(port["counters"]["rcvd_pkts"]["delta"].as_u64().unwrap() >= packets, "{port}");
-    assert_eq!(gaps(&report["health"]), ["passive"]);
+    assert!(
+        gaps(&report["health"]).is_empty() && report["health"]["complete"] == false,
+        "{}",
+        report["health"]
+    );
 }
 
 fn whole_host(t: &Test) {

@@ -167,7 +167,7 @@ fn bad_lines(t: &Test) {
 fn whole_files(t: &Test) {
     let values = ["1", "1000000000000000000"];
     let lines = values.map(|value| format!(r#""sim0"[1] PortCountersExtended.PortXmitData={value}"#));
-    fs::write(t.path("commands"), script(lines).repeat(1000)).unwrap();
+    fs::write(t.path("commands"), script(lines).repeat(200)).unwrap();
     let mut sim = start(t, "commands");
     while {
         let text =

@@ -47,7 +47,11 @@ fn lines(input: impl Read + Send + 'static) -> Receiver<Result<String>> {
         );
         Ok((length > 0).then(|| String::from_utf8_lossy(&line).into_owned()))
     };
-    thread::spawn(move || iter::from_fn(|| next().transpose()).try_for_each(|line| sender.send(line)));
+    let send = move |text: Result<String>| match text {
+        Ok(text) => text.trim_end().split('\r').try_for_each(|line| sender.send(Ok(line.to_owned()))),
+        failure => sender.send(failure),
+    };
+    thread::spawn(move || iter::from_fn(|| next().transpose()).try_for_each(send));
     lines
 }
 

@@ -93,10 +93,7 @@ impl View {
         let orphans: usize = self.devices.values().map(|tracks| tracks.orphans).sum();
         let health = &mut draft.world.health;
         if self.engine == Engine::Passive {
-            health.miss(
-                "passive",
-                "the passive engine sees no verbs call; give a target and --engine probe to count them",
-            );
+            health.complete = false;
         } else if bypassing > 0 {
             health.note(
                 "qps-not-visible",

@@ -53,6 +53,11 @@ impl CounterFile {
         self.rest_turns = 0;
     }
 
+    /// Leaves it at its last value, because its device has gone: a read that failed meanwhile says nothing of it.
+    pub fn freeze(&mut self) {
+        self.failures *= u32::from(!self.has_worked());
+    }
+
     /// Whether a read has ever worked.
     pub fn has_worked(&self) -> bool {
         self.value.is_some()

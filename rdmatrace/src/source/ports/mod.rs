@@ -32,6 +32,8 @@ pub struct Ports {
     interval: Duration,
     ids: HashMap<(String, u8), Id>,
     meters: HashMap<Id, HashMap<String, Meter>>,
+    /// The latest state of each port that could be read.
+    states: HashMap<Id, String>,
     has_baseline: bool,
 }
 
@@ -54,15 +56,15 @@ impl Ports {
         let mut tree = Tree::new(root.to_owned(), interval);
         let rounds = Paced::start("ports", interval, PERIOD, move |last| tree.read(last))
             .context("cannot start the thread that reads ports")?;
-        Ok(Self { rounds, interval, ids: HashMap::new(), meters: HashMap::new(), has_baseline: false })
+        let (ids, meters, states) = Default::default();
+        Ok(Self { rounds, interval, ids, meters, states, has_baseline: false })
     }
 
     /// Lists a port as it was read. Only the `latest` reading of a frame ends a span of its rates.
     fn list(&mut self, draft: &mut Draft, reading: PortReading, latest: bool) {
         let PortReading { mut port, read_ns, traffic, .. } = reading;
         let id = *self.ids.entry((port.device.clone(), port.port)).or_insert_with(|| draft.new_id());
-        let known = draft.world.ports.get(&id);
-        if latest || known.is_none() {
+        if latest || !self.meters.contains_key(&id) {
             let meters = self.meters.entry(id).or_default();
             meters.retain(|name, _| traffic.contains(name));
             for name in traffic {
@@ -75,11 +77,11 @@ impl Ports {
                 }
             }
         }
-        let from = known.and_then(|known| known.state.clone());
-        let is_news = self.has_baseline && from != port.state && (from.is_some() || known.is_none());
-        let to = port.state.clone().filter(|_| is_news);
+        let state = port.state.clone();
         draft.world.ports.insert(id, Arc::new(Port { id, ..port }));
-        if let Some(to) = to {
+        let Some(to) = state else { return };
+        let from = self.states.insert(id, to.clone());
+        if self.has_baseline && from.as_ref() != Some(&to) {
             draft.event(draft.moment(read_ns), id, Happening::PortState { from, to });
         }
     }

@@ -221,6 +221,17 @@ fn ports_that_fall_vanish_or_appear_are_events() {
 }
 
 #[test]
+fn a_device_that_goes_during_a_round_keeps_its_totals() {
+    let mut host = Host::with(&[("counters/port_xmit_data", "0")]);
+    host.after(&[]);
+    host.after(&[("counters/port_xmit_data", "5")]);
+    fs::remove_file(host.path("counters/port_xmit_data")).unwrap();
+    assert_eq!(host.after(&[]).tx_bytes, None);
+    fs::remove_dir_all(host.root.path().join(DEVICES)).unwrap();
+    assert_eq!(host.after(&[]).tx_bytes, Some(20));
+}
+
+#[test]
 fn a_root_that_is_no_sysfs_is_refused_with_the_remedy() {
     let host = Host::with(&[]);
     for wrong in [host.path("missing"), host.path("state"), host.root.path().join(DEVICES)] {

@@ -84,6 +84,7 @@ impl PortFiles {
         let Some(folder) = &self.folder else {
             self.port.state = Some(PORT_REMOVED.to_owned());
             self.port.physical_state = None;
+            self.counters.values_mut().for_each(CounterFile::freeze);
             return self.reading(monotonic_ns());
         };
         let state = attribute::state(folder, "state");
