@@ -18,7 +18,7 @@ use super::caller::Caller;
 pub struct Command {
     /// The program, then its arguments.
     pub words: Vec<OsString>,
-    /// Where its output goes, when the terminal is taken. It then has no input.
+    /// Where its output goes, when the terminal is taken. It then has no input and no terminal.
     pub output: Option<File>,
 }
 
@@ -39,6 +39,9 @@ pub fn start(command: Command, prepare: impl FnOnce(u32) -> Result<()>) -> Resul
     child.args(arguments);
     if let Some(output) = command.output {
         child.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
+        // In a session of its own it cannot write on our screen, and is not hung up on when we leave the terminal.
+        // SAFETY: setsid is one system call, and allocates nothing.
+        unsafe { child.pre_exec(|| Ok(unistd::setsid().map(drop)?)) };
     }
     let (mut pid_reader, mut pid_writer) = io::pipe()?;
     let (mut gate_reader, mut gate_writer) = io::pipe()?;
