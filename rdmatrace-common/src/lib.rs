@@ -4,5 +4,12 @@
 #![no_std]
 
 pub mod buckets;
+pub mod calls;
 pub mod catalogue;
+pub mod count;
+pub mod functions;
 pub mod kernel;
+pub mod request;
+pub mod tables;
+pub mod verbs;
+pub mod word;

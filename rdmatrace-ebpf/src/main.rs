@@ -1,1 +1,98 @@
-fn main() {}
+//! The uprobes on verbs functions: one program for every entry and one for every return.
+//!
+//! They are adapters. The counting is rdmatrace-common's, and control calls go to the tracer as they are.
+
+#![no_std]
+#![no_main]
+#![feature(core_intrinsics)]
+#![allow(internal_features, reason = "BPF has its atomic instructions only as intrinsics")]
+
+mod control;
+mod data;
+mod engine;
+mod maps;
+mod slots;
+mod thread;
+
+use aya_ebpf::bindings::pt_regs;
+use aya_ebpf::helpers::bpf_get_attach_cookie;
+use aya_ebpf::macros::{uprobe, uretprobe};
+use aya_ebpf::programs::{ProbeContext, RetProbeContext};
+use rdmatrace_common::calls::{Point, STEPPED};
+use rdmatrace_common::functions::{Function, Role};
+
+use crate::maps::{POINTS, settings};
+use crate::thread::Current;
+
+#[uprobe(sleepable)]
+fn verbs_entry(context: ProbeContext) {
+    // SAFETY: the kernel passes the thread's registers.
+    enter(unsafe { &*context.regs });
+}
+
+#[uretprobe(sleepable)]
+fn verbs_return(context: RetProbeContext) {
+    // SAFETY: as above.
+    leave(unsafe { &*context.regs });
+}
+
+#[inline(always)]
+fn enter(registers: &pt_regs) -> Option<()> {
+    let Current { pid, thread } = Current::get(true)?;
+    let cookie = if settings().cookies != 0 {
+        // SAFETY: the registers are the program's context.
+        unsafe { bpf_get_attach_cookie(core::ptr::from_ref(registers).cast_mut().cast()) }
+    } else {
+        // An address that is not listed means that libraries have moved, which is what the loader's probe reports.
+        maps::get(&POINTS, &Point { pid: pid.into(), value: registers.rip }).map_or(0, |cookie| *cookie)
+    };
+    let function = Function::from_code(cookie as u16)?;
+    *if cookie & STEPPED == 0 { &mut thread.traps[0] } else { &mut thread.traps[1] } += 1;
+    if function.role == Role::Loader {
+        return control::loader(thread, registers.rip);
+    }
+    if thread::is_nested(thread, registers.rsp) {
+        return None;
+    }
+    thread.stack = 0;
+    let call = &mut thread.call;
+    call.code = function.code();
+    call.arguments = [registers.rdi, registers.rsi, registers.rdx, registers.rcx, registers.r8, registers.r9];
+    if function.role >= Role::Open {
+        control::enter(thread, function);
+    } else {
+        data::enter(thread, function, registers.rax as i32);
+    }
+    if function.role.needs_return() {
+        thread.stack = registers.rsp;
+    }
+    None
+}
+
+#[inline(always)]
+fn leave(registers: &pt_regs) -> Option<()> {
+    let thread = Current::get(false)?.thread;
+    thread.traps[2] += 1;
+    // The `ret` has popped the return address. Any other depth is the return of a nested call.
+    if thread.stack.wrapping_add(8) != registers.rsp {
+        return None;
+    }
+    thread.stack = 0;
+    let function = Function::from_code(thread.call.code)?;
+    if function.role >= Role::Open {
+        control::leave(thread, function, registers.rax);
+    } else {
+        data::leave(thread, function, registers.rax as i32);
+    }
+    None
+}
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier refuses a program that can get here.
+    loop {}
+}

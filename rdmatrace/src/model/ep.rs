@@ -26,6 +26,9 @@ pub struct Ep {
     pub reset_ns: Option<u64>,
     /// Whether this engine sees its verbs calls. If not, its data-path counters are null.
     pub visible: bool,
+    /// Whether it was only found in the target's memory, and so may be the remains of a destroyed QP.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unconfirmed: bool,
     pub life: Life,
     /// When the program or the connection manager last moved it to ERR or RESET on purpose.
     pub closed_ns: Option<u64>,

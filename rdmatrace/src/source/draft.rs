@@ -239,6 +239,7 @@ impl Draft {
         } else if let Some(srq) = world.srqs.remove(&id) {
             edit(&mut world.ias, srq.ia).into_iter().for_each(|ia| ia.folded_srqs.absorb(&srq.counters));
         } else if world.regions.remove(&id).is_none() && world.processes.remove(&id).is_some() {
+            self.live_processes.retain(|_, process| *process != id);
             world.ias.retain(|_, ia| ia.process != id);
             world.eps.retain(|_, ep| world.ias.contains_key(&ep.ia));
             world.activity.retain(|id, _| world.eps.contains_key(id));

@@ -1,5 +1,6 @@
 //! Everything that reads the live system, and the sampler that turns it into frames.
 
+pub mod bpf;
 pub mod btf;
 pub mod caller;
 pub mod descriptor;
@@ -11,8 +12,11 @@ pub mod netlink;
 pub mod paced;
 pub mod ports;
 pub mod sampler;
+mod session;
 pub mod surroundings;
 pub mod targets;
+pub mod tree;
+pub mod verbs;
 
 use draft::Draft;
 use targets::Targets;

@@ -115,6 +115,11 @@ impl Targets {
         }
     }
 
+    /// Stops watching a process that is known to have exited.
+    pub fn remove(&mut self, id: Id) {
+        self.watched.remove(&id);
+    }
+
     /// Whether no listed process is alive.
     pub fn is_empty(&self) -> bool {
         self.watched.is_empty()

@@ -1,0 +1,118 @@
+//! What the verbs probes and the tracer say to each other.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::count::tally::Batch;
+use crate::functions::CONTEXT;
+use crate::tables::Shared;
+use crate::word::Word;
+
+/// The size of the ring buffer of calls.
+pub const CALL_RING_BYTES: u32 = 4 << 20;
+
+/// What is fixed when the programs are loaded.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Settings {
+    /// The device of the tracer's PID namespace; zero if that is the host's.
+    pub pid_ns_device: u64,
+    /// Its inode.
+    pub pid_ns_inode: u64,
+    /// The offset of `thread.fsbase` in `task_struct`; zero if unknown.
+    pub fs_base_offset: u64,
+    /// The offset of `nvcsw` in it, likewise.
+    pub switches_offset: u64,
+    /// Whether a probe's cookie names its function. If not, its address does, through the map of points.
+    pub cookies: u64,
+    /// Whether the probes count the data path too, rather than the inline wrappers.
+    pub data_path: u64,
+}
+
+impl Settings {
+    /// What the compiled programs hold until then.
+    pub const NONE: Self = zerocopy::transmute!([0_u64; 6]);
+}
+
+/// The programs' one mutable global, which the tracer maps.
+#[derive(FromBytes, KnownLayout)]
+#[repr(C)]
+pub struct Globals {
+    pub shared: Shared,
+    pub last_id: Word,
+    /// Calls that did not fit in the ring buffer.
+    pub lost_calls: Word,
+    /// Always zero, which the verifier does not know.
+    pub zero: Word,
+}
+
+/// What the probes know of one process.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Target {
+    /// From a thread's FS base to its errno; zero if unknown.
+    pub errno_offset: i64,
+    /// Whether the tracer holds a thread that is sent SIGURG.
+    pub hold: u64,
+    /// A QP that is first seen after this moment was idle at the attach.
+    pub quiet_ns: u64,
+}
+
+/// An address in a process, or the fingerprint of a set of function pointers there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Point {
+    pub pid: u64,
+    pub value: u64,
+}
+
+/// The bit of a cookie that marks an instruction which the kernel must single-step.
+pub const STEPPED: u64 = 1 << 16;
+
+/// A control call that has returned, or a queue that was first seen in use.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Call {
+    /// The code of its [`crate::functions::Function`].
+    pub code: u16,
+    /// Whether the thread was sent SIGURG, and waits for the tracer.
+    pub held: u16,
+    /// Why it failed: zero if it did not, and -1 if the cause is unknown.
+    pub errno: i32,
+    pub pid: u32,
+    pub tid: u32,
+    pub entered_ns: u64,
+    pub returned_ns: u64,
+    pub arguments: [u64; 6],
+    /// The address of the object that it made or worked on; for the loader's probe, the address that was hit.
+    pub address: u64,
+    pub context: u64,
+    /// The start of that object; for a context, its device's name.
+    pub object: [u64; 8],
+    /// The attributes that the second argument points to.
+    pub attributes: [u64; 19],
+    /// The fingerprint of `pointers`; zero where the tracer knows them already, and then they are not sent.
+    pub fingerprint: u64,
+    /// The words of the object that may hold function pointers.
+    pub pointers: [u64; CONTEXT.words],
+}
+
+/// The state of one thread of a target.
+#[derive(FromBytes, KnownLayout)]
+#[repr(C)]
+pub struct Thread {
+    /// Its traps: on emulated instructions, on stepped ones, and on return.
+    pub traps: [u64; 3],
+    /// The stack pointer at the entry of the watched call that it is in; zero if none.
+    pub stack: u64,
+    /// The id of the slot that this call works on.
+    pub slot: u64,
+    /// Where ibv_get_cq_event is to put the CQ; zero outside that call.
+    pub wait_result: u64,
+    /// Its voluntary context switches when that call began.
+    pub wait_switches: u64,
+    pub batch: Batch,
+    /// The watched call that it is in.
+    pub call: Call,
+    /// Room for something else to tell the tracer meanwhile.
+    pub aside: Call,
+}

@@ -1,0 +1,96 @@
+//! The counting itself, written once. It compiles into the eBPF programs, the inline wrappers and the tests.
+//!
+//! For BPF's sake every function is inlined, nothing can panic, and every loop goes through [`Engine::repeat`].
+//! An `Option` of a number is not kept across a branch: the verifier refuses the undefined half of its `None`.
+
+pub mod claims;
+pub mod extended;
+pub mod life;
+pub mod poll;
+pub mod post;
+mod ring;
+pub mod tally;
+#[cfg(test)]
+mod tests;
+
+pub use ring::place_of;
+use zerocopy::FromBytes;
+
+use crate::request::Kept;
+use crate::tables::{Claims, Cq, Qp, Shared};
+use crate::word::Word;
+
+/// How the counting reads the target, finds its tables and changes them.
+pub trait Engine: Copy {
+    /// The value at `address` in the target.
+    fn read<T: FromBytes>(self, address: u64) -> Option<T>;
+
+    /// Calls `step` with 0, 1, 2 and so on while it returns true, at most `limit` times, and returns the state.
+    ///
+    /// All that changes from step to step is in `state`, because older BPF verifiers look at one step only, and
+    /// would take any other variable's first value for a constant.
+    fn repeat<const N: usize>(
+        self,
+        limit: u64,
+        state: [u64; N],
+        step: impl Fn(u64, &mut [u64; N]) -> bool,
+    ) -> [u64; N];
+
+    /// Adds to `word`, and returns what it held.
+    fn add(self, word: &Word, amount: u64) -> u64;
+
+    /// Sets `word` to `new` if it holds `old`, and tells whether it did.
+    fn replace(self, word: &Word, old: u64, new: u64) -> bool;
+
+    /// The monotonic clock.
+    fn now_ns(self) -> u64;
+
+    /// The stamp for the requests that `qp` is given now: the time, made odd if they are not to be timed.
+    fn stamp_ns(self, qp: &Qp) -> u64;
+
+    /// What all queues share.
+    fn shared<'a>(self) -> &'a Shared;
+
+    /// Place `index` in the ring of `qp`. If it has no memory yet, it gets some only if `make` is set.
+    fn place<'a>(self, qp: &Qp, index: u64, make: bool) -> Option<&'a Kept>;
+
+    /// The QP that a completion on `cq` names.
+    fn qp_numbered<'a>(self, cq: &Cq, qp_num: u32) -> Option<&'a Qp>;
+
+    /// The QP whose slot has `id`.
+    fn qp<'a>(self, id: u64) -> Option<&'a Qp>;
+
+    /// Bucket `index` of the table of claims.
+    fn claims<'a>(self, index: u32) -> Option<&'a Claims>;
+
+    /// Like [`Self::add`], on a word that any thread may be changing even where the engine has `qp` to itself.
+    #[inline(always)]
+    fn add_shared(self, word: &Word, amount: u64) -> u64 {
+        self.add(word, amount)
+    }
+
+    /// Like [`Self::replace`], on such a word.
+    #[inline(always)]
+    fn replace_shared(self, word: &Word, old: u64, new: u64) -> bool {
+        self.replace(word, old, new)
+    }
+
+    /// Makes `word` at least `value`. Of three racing threads, one may fail to.
+    #[inline(always)]
+    fn raise(self, word: &Word, value: u64) {
+        let attempt = || {
+            let old = word.get();
+            old >= value || self.replace(word, old, value)
+        };
+        let _ = attempt() || attempt();
+    }
+}
+
+/// `index` if it is less than `N`, in a form that the BPF verifier can follow.
+#[inline(always)]
+fn within<const N: usize, T>(items: &[T; N], index: usize) -> Option<&T> {
+    // The compiler would drop a check that it can prove, but the verifier cannot follow its proof.
+    #[cfg(target_arch = "bpf")]
+    let index = core::hint::black_box(index);
+    items.get(index)
+}

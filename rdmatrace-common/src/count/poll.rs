@@ -1,0 +1,198 @@
+//! Counts polls and completions, and times the requests that they retire.
+
+use super::ring::{self, Retired};
+use super::{Engine, within};
+use crate::buckets::LATENCY;
+use crate::catalogue::{EpCounter, EvdCounter};
+use crate::request::Shape;
+use crate::tables::{Cq, Qp, cell, matching, signaling};
+use crate::verbs::{self, Wc, opcode};
+
+/// The most completions of one poll that are counted.
+const MAX_POLL: u64 = 1 << 22;
+/// The index of whole transfers in [`Qp::timings`].
+const TRANSFER: usize = 4;
+
+/// Adds to a counter of `cq`.
+#[inline(always)]
+pub fn count<E: Engine>(engine: E, cq: &Cq, counter: EvdCounter, amount: u64) {
+    engine.add(&cq.cells[counter as usize], amount);
+}
+
+/// ibv_poll_cq has returned `result`, with its completions in the array at `array`.
+#[inline(always)]
+pub fn polled<E: Engine>(engine: E, cq: &Cq, array: u64, result: i32) {
+    match result {
+        0 => return count(engine, cq, EvdCounter::PollsEmpty, 1),
+        ..0 => return count(engine, cq, EvdCounter::PollsFailed, 1),
+        _ => count(engine, cq, EvdCounter::PollsFound, 1),
+    }
+    count(engine, cq, EvdCounter::Completions, result as u64);
+    cq.claims_void.set(1);
+    let [read] = engine.repeat((result as u64).min(MAX_POLL), [0], |step, [read]| {
+        let Some(wc) = engine.read::<Wc>(array.wrapping_add(step * verbs::WC_BYTES)) else { return false };
+        *read += 1;
+        count_status(engine, cq, wc.status);
+        let Some(qp) = engine.qp_numbered(cq, wc.qp_num) else { return true };
+        let receive = wc.opcode & verbs::WC_RECV != 0;
+        if wc.status == 0 {
+            // A program that polls this way needs no claims.
+            let claims = if receive { &qp.recv_claims } else { &qp.send_claims };
+            if claims.is_set() {
+                claims.set(0);
+            }
+        }
+        if wc.status == 0 && receive {
+            engine.add(qp.cell(EpCounter::RecvCompletions), 1);
+            received(engine, qp, wc.opcode, wc.wc_flags, wc.byte_len);
+        } else {
+            sent_or_failed(engine, cq, qp, wc.wr_id, wc.status, u64::from(wc.vendor_err) + 1);
+        }
+        true
+    });
+    if read != result as u64 {
+        engine.add_shared(&engine.shared().unread_calls, 1);
+    }
+}
+
+/// Counts a completion's status on its CQ.
+#[inline(always)]
+pub(super) fn count_status<E: Engine>(engine: E, cq: &Cq, status: u32) {
+    match status {
+        0 => {}
+        verbs::WC_FLUSH => count(engine, cq, EvdCounter::Flushes, 1),
+        _ => count(engine, cq, EvdCounter::CompletionErrors, 1),
+    }
+}
+
+/// Counts a successful receive under its kind.
+#[inline(always)]
+pub(super) fn received<E: Engine>(engine: E, qp: &Qp, opcode: u32, flags: u32, bytes: u32) {
+    let counter = match opcode {
+        verbs::WC_RECV_RDMA_WITH_IMM => EpCounter::RecvRdmaImm,
+        _ if flags & verbs::WC_WITH_IMM != 0 => EpCounter::RecvImm,
+        _ => EpCounter::Recv,
+    };
+    // In the catalogue, the bytes of each of these follow it.
+    if let (Some(count), Some(total)) =
+        (within(&qp.cells, cell::of(counter)), within(&qp.cells, cell::of(counter) + 1))
+    {
+        engine.add(count, 1);
+        engine.add(total, bytes.into());
+    }
+}
+
+/// Counts a successful completion of the send queue, or a failed one of either queue.
+///
+/// `vendor_error` is the vendor's error plus one, or zero. Returns whether this is the QP's first error.
+#[inline(always)]
+pub(super) fn sent_or_failed<E: Engine>(
+    engine: E,
+    cq: &Cq,
+    qp: &Qp,
+    wr_id: u64,
+    status: u32,
+    vendor_error: u64,
+) -> bool {
+    let sure = qp.matching.get() == matching::SURE;
+    // Among wr_ids that vary, a match is taken for certain even though earlier requests were not seen.
+    let varied = !sure && qp.cell(EpCounter::SendCompletions).is_set() && qp.last_wr_id.get() != wr_id;
+    // An error completion's opcode is invalid, so only the CQ and the wr_id tell which queue it is from.
+    let send_cq = qp.cqs[0].get();
+    let may_match = qp.matching.get() != matching::LOST
+        && (status == 0 || send_cq == 0 || send_cq == cq.identity.address.get());
+    let may_learn = status == 0 && (sure || varied) && qp.signaling.get() == signaling::UNKNOWN;
+    let retired = if may_match { ring::retire(engine, qp, wr_id, status != 0, may_learn) } else { None };
+    if status != 0 {
+        return failed(engine, qp, retired, [wr_id, status.into(), vendor_error]);
+    }
+    engine.add(qp.cell(EpCounter::SendCompletions), 1);
+    if !sure {
+        qp.last_wr_id.set(wr_id);
+    }
+    match retired {
+        Some(retired) if sure || varied => {
+            if !sure {
+                qp.matching.set(matching::SURE);
+            }
+            time(engine, qp, &retired);
+        }
+        // Before the first match, a late QP is still completing requests that we did not see.
+        None if sure && qp.identity.late.is_set() && !qp.tail.is_set() => {
+            qp.last_wr_id.set(wr_id);
+            qp.matching.set(matching::UNSURE);
+        }
+        None if sure => qp.matching.set(matching::LOST),
+        _ => {}
+    }
+    false
+}
+
+#[inline(always)]
+fn time<E: Engine>(engine: E, qp: &Qp, retired: &Retired) {
+    let posted_ns = retired.request.stamp_ns.get();
+    if posted_ns & 1 == 1 {
+        return qp.sampled.set(1);
+    }
+    let kind = match Shape(retired.request.shape.get()).opcode() {
+        opcode::SEND | opcode::SEND_IMM | opcode::SEND_INV => 0,
+        opcode::WRITE | opcode::WRITE_IMM => 1,
+        opcode::READ => 2,
+        opcode::CMP_SWAP | opcode::FETCH_ADD => 3,
+        _ => return,
+    };
+    let (now_ns, run_ns) = (engine.now_ns(), retired.run_ns);
+    engine.repeat(if run_ns != 0 && run_ns & 1 == 0 { 2 } else { 1 }, [], |step, []| {
+        let (kind, start_ns) = if step == 0 { (kind, posted_ns) } else { (TRANSFER, run_ns) };
+        let Some(timing) = within(&qp.timings, kind) else { return false };
+        let took_ns = now_ns.saturating_sub(start_ns);
+        engine.add(&timing.total_ns, took_ns);
+        engine.raise(&timing.least_ns, !took_ns);
+        engine.raise(&timing.greatest_ns, took_ns);
+        if !timing.first_ns.is_set() {
+            timing.first_ns.set(start_ns);
+        }
+        timing.last_ns.set(now_ns);
+        let bucket = LATENCY.index(took_ns);
+        within(&timing.buckets, bucket / 2).map(|pair| engine.add(pair, 1 << (bucket % 2 * 32))).is_some()
+    });
+}
+
+#[inline(always)]
+fn failed<E: Engine>(
+    engine: E,
+    qp: &Qp,
+    retired: Option<Retired>,
+    [wr_id, status, vendor_error]: [u64; 3],
+) -> bool {
+    let flush = status == u64::from(verbs::WC_FLUSH);
+    let (counter, failure) = match flush {
+        true => (qp.cell(EpCounter::Flushes), &qp.failures[1]),
+        false => (qp.cell(EpCounter::CompletionErrors), &qp.failures[0]),
+    };
+    engine.add_shared(counter, 1);
+    if let Some(pair) = within(&qp.statuses, status as usize / 2) {
+        engine.add_shared(pair, 1 << (status % 2 * 32));
+    }
+    if retired.is_none() && qp.recv_depth() > 0 {
+        engine.add_shared(&qp.recv_dropped, 1);
+    }
+    if !engine.replace_shared(&failure.status, 0, status) {
+        return false;
+    }
+    failure.vendor_error.set(vendor_error);
+    failure.successes.set(
+        qp.cell(EpCounter::SendCompletions).get().wrapping_add(qp.cell(EpCounter::RecvCompletions).get()),
+    );
+    failure.request.wr_id.set(wr_id);
+    if let Some(Retired { request, seq, .. }) = retired {
+        failure.request.set(&request.get());
+        // An unsignaled request may have succeeded in silence, and the next with its wr_id have failed.
+        let twin = seq + 1 < qp.head.get()
+            && ring::written(engine, qp, seq + 1).is_some_and(|(next, _)| next.wr_id.get() == wr_id);
+        let silent = !ring::expects_completion(qp, Shape(request.shape.get()));
+        failure.ambiguous.set(((twin && silent) || qp.matching.get() != matching::SURE).into());
+    }
+    failure.time_ns.set(engine.now_ns());
+    !flush
+}

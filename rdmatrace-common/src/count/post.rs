@@ -1,0 +1,328 @@
+//! Counts what is posted, through either API.
+//!
+//! Send-queue requests are offered when the call begins, and counted when it ends, as far as it accepted them.
+
+use super::claims::{self, Owner};
+use super::tally::Batch;
+use super::{Engine, ring};
+use crate::catalogue::EpCounter::*;
+use crate::request::{Request, Shape};
+use crate::tables::{Qp, Refusal, cell, matching, signaling};
+use crate::verbs::{self, RecvWr, SendWr, Sge, opcode};
+
+/// The longest list of requests that is counted whole.
+pub const MAX_LIST: u64 = 65_536;
+/// The most SGEs of one request that are read.
+const MAX_SGES: u64 = 255;
+
+const ENOMEM: u32 = 12;
+const EINVAL: u32 = 22;
+const ENOSPC: u32 = 28;
+
+/// Fills in the data of `request` from its SGEs, and tells whether all could be read.
+#[inline(always)]
+fn gather<E: Engine>(engine: E, request: &mut Request, list: u64, count: u64, limit: u64) -> bool {
+    let first = if count > 0 { engine.read::<Sge>(list) } else { None };
+    let mut state = [0, 0];
+    if let Some(first) = first {
+        request.address = first.addr;
+        request.keys |= u64::from(first.lkey);
+        state = [first.length.into(), 1];
+        if count > 1 {
+            let limit = if limit == 0 { MAX_SGES } else { limit };
+            state = engine.repeat(count.min(limit) - 1, state, |_, [bytes, read]| {
+                let Some(sge) = engine.read::<Sge>(list.wrapping_add(*read * size_of::<Sge>() as u64)) else {
+                    return false;
+                };
+                *bytes += u64::from(sge.length);
+                *read += 1;
+                true
+            });
+        }
+    }
+    request.shape = request.shape.with_data(state[0], count);
+    state[1] == count
+}
+
+/// The request at `address`, the address of the next, and whether its data could be read.
+#[inline(always)]
+fn read_send<E: Engine>(engine: E, qp: &Qp, address: u64, stamp_ns: u64) -> Option<(Request, u64, bool)> {
+    let wr: SendWr = engine.read(address)?;
+    let code = wr.opcode.min(opcode::ATOMIC_WRITE as u32 + 1) as u8;
+    let rkey = match code {
+        opcode::CMP_SWAP | opcode::FETCH_ADD => engine.read(address + verbs::ATOMIC_RKEY)?,
+        _ => wr.rkey,
+    };
+    let mut request = Request {
+        wr_id: wr.wr_id,
+        stamp_ns,
+        address: 0,
+        remote_address: wr.remote_addr,
+        keys: u64::from(rkey) << 32,
+        shape: Shape::new(code, wr.send_flags),
+    };
+    // The other opcodes have no data, so the program need not have set their SGE fields.
+    let has_data = code <= opcode::FETCH_ADD || code == opcode::SEND_INV || code == opcode::TSO;
+    let whole = !has_data || gather(engine, &mut request, wr.sg_list, wr.num_sge.into(), qp.max_sges.get());
+    Some((request, wr.next, whole))
+}
+
+#[inline(always)]
+fn offer<E: Engine>(engine: E, qp: &Qp, batch: &Batch, request: &Request) {
+    let seq = ring::push(engine, qp, request);
+    let len = batch.len.get();
+    if len == 0 {
+        batch.first.set(seq);
+    }
+    batch.len.set(len + 1);
+    batch.count(request.shape);
+    let cq = qp.send_claims.get();
+    if cq != 0 && ring::expects_completion(qp, request.shape) {
+        claims::stake(engine, cq, request.wr_id, Owner { qp: qp.identity.id.get(), receive: false });
+    }
+}
+
+/// ibv_post_send begins, with the list at `list`.
+#[inline(always)]
+pub fn offer_list<E: Engine>(engine: E, qp: &Qp, batch: &Batch, list: u64) {
+    batch.clear();
+    let stamp_ns = engine.stamp_ns(qp);
+    let [rest] = engine.repeat(MAX_LIST, [list], |_, [address]| {
+        let Some((request, next, whole)) = read_send(engine, qp, *address, stamp_ns) else { return false };
+        offer(engine, qp, batch, &request);
+        if !whole {
+            batch.add(cell::UNREAD, 1);
+        }
+        *address = next;
+        next != 0
+    });
+    if rest != 0 {
+        batch.add(cell::UNREAD, 1);
+    }
+}
+
+/// ibv_bind_mw begins, with the `ibv_mw_bind` at `bind`. It ends as ibv_wr_complete does.
+#[inline(always)]
+pub fn offer_bind<E: Engine>(engine: E, qp: &Qp, batch: &Batch, bind: u64) {
+    batch.clear();
+    let Some(bind) = engine.read::<verbs::MwBind>(bind) else { return batch.add(cell::UNREAD, 1) };
+    let shape = Shape::new(opcode::BIND_MW, bind.send_flags);
+    let request = Request { wr_id: bind.wr_id, stamp_ns: engine.stamp_ns(qp), shape, ..Request::default() };
+    batch.suspect(&request);
+    offer(engine, qp, batch, &request);
+}
+
+/// The provider has accepted all that `batch` counts.
+#[inline(always)]
+pub fn accept<E: Engine>(engine: E, qp: &Qp, batch: &Batch) {
+    batch.commit(engine, qp);
+    // Another thread's requests after ours may yet be refused.
+    let end = qp.head.get().min(batch.first.get().wrapping_add(batch.len.get()));
+    engine.raise(&qp.window_max, end.saturating_sub(qp.tail.get()));
+}
+
+/// Takes back the requests of `batch` after the first `accepted`.
+#[inline(always)]
+fn withdraw<E: Engine>(engine: E, qp: &Qp, batch: &Batch, accepted: u64) {
+    let (first, len) = (batch.first.get().wrapping_add(accepted), batch.len.get().saturating_sub(accepted));
+    let cq = qp.send_claims.get();
+    if cq != 0 && qp.matching.get() != matching::LOST {
+        engine.repeat(len.min(MAX_LIST), [], |step, []| {
+            if let Some((kept, shape)) = ring::written(engine, qp, first.wrapping_add(step))
+                && ring::expects_completion(qp, shape)
+            {
+                claims::take(engine, cq, kept.wr_id.get());
+            }
+            true
+        });
+    }
+    ring::withdraw(engine, qp, first, len);
+    batch.len.set(accepted);
+}
+
+/// ibv_post_send has failed with `errno`, and names the request at `bad`.
+#[inline(always)]
+pub fn refuse_list<E: Engine>(engine: E, qp: &Qp, batch: &Batch, list: u64, bad: u64, errno: i32) {
+    batch.clear_counts();
+    let now_ns = engine.now_ns();
+    let [address, mut accepted] =
+        engine.repeat(batch.len.get().min(MAX_LIST), [list, 0], |step, [address, accepted]| {
+            let Some((request, next, whole)) = read_send(engine, qp, *address, now_ns) else { return false };
+            if step == 0 || *address == bad {
+                batch.suspect.set(&request);
+            }
+            if *address == bad {
+                return false;
+            }
+            batch.count(request.shape);
+            if !whole {
+                batch.add(cell::UNREAD, 1);
+            }
+            (*address, *accepted) = (next, *accepted + 1);
+            next != 0
+        });
+    // A provider that names no request of the list has refused the call as a whole.
+    if address != bad || bad == 0 {
+        batch.clear_counts();
+        accepted = 0;
+    }
+    withdraw(engine, qp, batch, accepted);
+    accept(engine, qp, batch);
+    refuse_send(engine, qp, batch, 1, errno);
+}
+
+/// ibv_wr_complete or ibv_bind_mw has failed with `errno`.
+#[inline(always)]
+pub fn refuse_batch<E: Engine>(engine: E, qp: &Qp, batch: &Batch, errno: i32) {
+    let len = batch.len.get();
+    withdraw(engine, qp, batch, 0);
+    refuse_send(engine, qp, batch, len, errno);
+}
+
+#[inline(always)]
+fn refuse_send<E: Engine>(engine: E, qp: &Qp, batch: &Batch, len: u64, errno: i32) {
+    let depth = qp.head.get().saturating_sub(qp.tail.get());
+    let signaled = match qp.signaling.get() {
+        signaling::ALL => depth,
+        _ => qp.cell(PostSignaled).get().saturating_sub(qp.cell(SendCompletions).get()).min(depth),
+    };
+    let request = Request { stamp_ns: engine.now_ns(), ..batch.suspect.get() };
+    refuse(engine, qp, &request, errno, [signaled << 32 | depth, len, qp.posts()]);
+}
+
+#[inline(always)]
+fn refuse<E: Engine>(engine: E, qp: &Qp, request: &Request, errno: i32, [depth, batch, accepted]: [u64; 3]) {
+    let errno = errno.unsigned_abs();
+    let keep = |refusal: &Refusal| {
+        refusal.depth.set(depth);
+        refusal.batch.set(batch);
+        refusal.accepted.set(accepted);
+        refusal.request.set(request);
+        refusal.errno.set(errno.into());
+    };
+    if engine.add_shared(qp.cell(PostRefused), 1) == 0 {
+        keep(&qp.refusals[0]);
+    }
+    keep(&qp.refusals[1]);
+    engine.add_shared(qp.cell(PostRefusedEnomem), (errno == ENOMEM || errno == ENOSPC).into());
+    engine.add_shared(qp.cell(PostRefusedEinval), (errno == EINVAL).into());
+}
+
+#[inline(always)]
+fn close_open<E: Engine>(engine: E, qp: &Qp) {
+    if qp.open.shape.is_set() {
+        let request = Request { stamp_ns: engine.stamp_ns(qp), ..qp.open.get() };
+        qp.open.shape.set(0);
+        qp.staged.suspect(&request);
+        offer(engine, qp, &qp.staged, &request);
+    }
+}
+
+/// An ibv_wr_* builder is called on the `ibv_qp_ex` at `address`.
+#[inline(always)]
+pub fn build<E: Engine>(engine: E, qp: &Qp, address: u64, code: u8, rkey: u32, remote_address: u64) {
+    close_open(engine, qp);
+    open(engine, qp, address, code, rkey, remote_address);
+}
+
+#[inline(always)]
+fn open<E: Engine>(engine: E, qp: &Qp, address: u64, code: u8, rkey: u32, remote_address: u64) {
+    let Some(set) = engine.read::<verbs::QpExRequest>(address + verbs::QP_EX_REQUEST) else {
+        return qp.staged.add(cell::UNREAD, 1);
+    };
+    let shape = Shape::new(code, set.wr_flags & verbs::SEND_SIGNALED);
+    qp.open.set(&Request {
+        wr_id: set.wr_id,
+        remote_address,
+        keys: u64::from(rkey) << 32,
+        shape,
+        ..Request::default()
+    });
+}
+
+/// The data that an ibv_wr_set_* call gives.
+#[derive(Clone, Copy)]
+pub enum Data {
+    One(Sge),
+    List { address: u64, count: u64 },
+}
+
+/// An ibv_wr_set_* call gives the open request its data.
+#[inline(always)]
+pub fn set_data<E: Engine>(engine: E, qp: &Qp, address: u64, data: Data, inline: bool) {
+    // A vendor's own builder is not watched, but the setter that follows it is.
+    if !qp.open.shape.is_set() {
+        open(engine, qp, address, opcode::DRIVER, 0, 0);
+    }
+    let mut request = qp.open.get();
+    request.shape.0 |= if inline { Shape::INLINE } else { 0 };
+    match data {
+        Data::One(sge) => {
+            request.address = sge.addr;
+            request.keys |= u64::from(sge.lkey);
+            request.shape = request.shape.with_data(sge.length.into(), 1);
+        }
+        Data::List { address, count } => {
+            // Inline data is copied, so it may come in more pieces than the QP has SGEs.
+            if !gather(engine, &mut request, address, count, if inline { 0 } else { qp.max_sges.get() }) {
+                qp.staged.add(cell::UNREAD, 1);
+            }
+        }
+    }
+    qp.open.set(&request);
+}
+
+/// ibv_wr_complete or ibv_wr_abort begins. The batch leaves the QP, where another thread may soon build the next.
+#[inline(always)]
+pub fn seal<E: Engine>(engine: E, qp: &Qp, batch: &Batch) {
+    close_open(engine, qp);
+    qp.staged.move_to(engine, batch);
+}
+
+/// The sealed `batch` is aborted.
+#[inline(always)]
+pub fn abort<E: Engine>(engine: E, qp: &Qp, batch: &Batch) {
+    withdraw(engine, qp, batch, 0);
+}
+
+/// ibv_post_recv or ibv_post_srq_recv has returned `errno` for the list at `list`, and names `bad` if it failed.
+#[inline(always)]
+pub fn receives<E: Engine>(engine: E, qp: &Qp, list: u64, bad: u64, errno: i32) {
+    let mut stop = 0;
+    if errno != 0 {
+        let [found] = engine.repeat(MAX_LIST, [list], |_, [address]| {
+            *address != bad && engine.read::<RecvWr>(*address).map(|wr| *address = wr.next).is_some()
+        });
+        stop = if found == bad && bad != 0 { bad } else { list };
+    }
+    let [rest, count, bytes] = engine.repeat(MAX_LIST, [list, 0, 0], |_, [address, count, bytes]| {
+        let Some(wr) = (*address != stop).then(|| engine.read::<RecvWr>(*address)).flatten() else {
+            return false;
+        };
+        let mut request = Request::default();
+        if !gather(engine, &mut request, wr.sg_list, wr.num_sge.into(), 0) {
+            engine.add_shared(&qp.cells[cell::UNREAD], 1);
+        }
+        engine.raise(&qp.recv_least, !request.shape.bytes());
+        engine.raise(&qp.recv_greatest, request.shape.bytes());
+        let cq = qp.recv_claims.get();
+        if cq != 0 {
+            claims::stake(engine, cq, wr.wr_id, Owner { qp: qp.identity.id.get(), receive: true });
+        }
+        (*address, *count, *bytes) = (wr.next, *count + 1, *bytes + request.shape.bytes());
+        *address != stop
+    });
+    engine.add(qp.cell(PostRecv), count);
+    engine.add(qp.cell(PostRecvBytes), bytes);
+    engine.raise(&qp.recv_depth_max, qp.recv_depth());
+    if rest != stop {
+        engine.add_shared(&qp.cells[cell::UNREAD], 1);
+    }
+    if errno != 0 {
+        // Its SGEs stay unread: the provider has not vouched for them.
+        let (wr_id, sges) = engine.read::<RecvWr>(stop).map_or((0, 0), |wr| (wr.wr_id, wr.num_sge));
+        let shape = Shape::new(opcode::RECV, 0).with_data(0, sges.into());
+        let request = Request { wr_id, stamp_ns: engine.now_ns(), shape, ..Request::default() };
+        refuse(engine, qp, &request, errno, [qp.recv_depth(), 1, qp.cell(PostRecv).get()]);
+    }
+}

@@ -1,0 +1,133 @@
+//! The counts of requests that were offered to the provider, held back until it accepts them.
+
+use core::cell::UnsafeCell;
+use core::mem::MaybeUninit;
+
+use zerocopy::{FromBytes, KnownLayout};
+
+use super::{Engine, within};
+use crate::buckets::SIZE;
+use crate::catalogue::EpCounter::{self, *};
+use crate::request::{Kept, Request, Shape};
+use crate::tables::{Qp, cell};
+use crate::verbs::opcode;
+use crate::word::Word;
+
+/// The cells that a send-queue request can move.
+const CELLS: usize = cell::of(PostInline) + 1;
+
+/// The requests of one call to post, or of one ibv_wr_* batch. One thread uses it at a time.
+#[derive(FromBytes, KnownLayout)]
+#[repr(C)]
+pub struct Batch {
+    /// The number of requests.
+    pub len: Word,
+    /// The sequence number of the first in the ring.
+    pub first: Word,
+    /// A bit for each cell that has an amount.
+    used: Word,
+    /// The request that a refusal of the whole batch is put down to.
+    pub suspect: Kept,
+    /// Never cleared: that would cost more than the counting.
+    amounts: [UnsafeCell<MaybeUninit<u64>>; CELLS],
+}
+
+// SAFETY: the provider's lock, or a place in a thread's own state, keeps a batch to one thread at a time.
+unsafe impl Sync for Batch {}
+
+impl Batch {
+    /// Empties it.
+    #[inline(always)]
+    pub fn clear(&self) {
+        self.len.set(0);
+        self.used.set(0);
+    }
+
+    /// Forgets the counts, and keeps the requests' place in the ring.
+    #[inline(always)]
+    pub(super) fn clear_counts(&self) {
+        self.used.set(0);
+    }
+
+    #[inline(always)]
+    pub(super) fn add(&self, cell: usize, amount: u64) {
+        let Some(place) = within(&self.amounts, cell) else { return };
+        let (used, place) = (self.used.get(), place.get().cast::<u64>());
+        // SAFETY: the place is ours, and it was written if its bit is set.
+        unsafe { *place = if used >> cell & 1 == 1 { (*place).wrapping_add(amount) } else { amount } };
+        self.used.set(used | 1 << cell);
+    }
+
+    /// Counts one request.
+    #[inline(always)]
+    pub(super) fn count(&self, shape: Shape) {
+        let add = |counter: EpCounter, amount| self.add(cell::of(counter), amount);
+        let counter = match shape.opcode() {
+            opcode::WRITE => PostWrite,
+            opcode::WRITE_IMM => PostWriteImm,
+            opcode::SEND | opcode::SEND_IMM | opcode::SEND_INV => PostSend,
+            opcode::READ => PostRead,
+            opcode::CMP_SWAP => PostCmpSwap,
+            opcode::FETCH_ADD => PostFetchAdd,
+            _ => PostOther,
+        };
+        add(counter, 1);
+        if counter <= PostRead {
+            // In the catalogue, the bytes of each of these follow it.
+            self.add(cell::of(counter) + 1, shape.bytes());
+        }
+        self.add(SIZE.index(shape.bytes()), 1);
+        if shape.has(Shape::SIGNALED) {
+            add(PostSignaled, 1);
+        }
+        if shape.has(Shape::INLINE) {
+            add(PostInline, 1);
+        }
+    }
+
+    /// Keeps `request` as the suspect if it is the first, or has more SGEs or more inline data than the one before.
+    #[inline(always)]
+    pub(super) fn suspect(&self, request: &Request) {
+        let weight = |shape: Shape| {
+            if shape.has(Shape::INLINE) { shape.bytes() } else { shape.sges().saturating_sub(1) << 32 }
+        };
+        if !self.len.is_set() || weight(request.shape) > weight(Shape(self.suspect.shape.get())) {
+            self.suspect.set(request);
+        }
+    }
+
+    /// Hands each cell that has an amount to `take`.
+    #[inline(always)]
+    fn each<E: Engine>(&self, engine: E, take: impl Fn(usize, u64)) {
+        engine.repeat(CELLS as u64, [self.used.get()], |_, [rest]| {
+            let Some(cell) = rest.checked_ilog2() else { return false };
+            if let Some(place) = within(&self.amounts, cell as usize) {
+                // SAFETY: its bit is set, so it was written.
+                take(cell as usize, unsafe { (*place.get()).assume_init() });
+            }
+            *rest ^= 1 << cell;
+            *rest != 0
+        });
+    }
+
+    /// Adds the counts to those of `qp`.
+    #[inline(always)]
+    pub(super) fn commit<E: Engine>(&self, engine: E, qp: &Qp) {
+        self.each(engine, |cell, amount| {
+            if let Some(word) = within(&qp.cells, cell) {
+                engine.add(word, amount);
+            }
+        });
+    }
+
+    /// Moves all of it to `other`.
+    #[inline(always)]
+    pub(super) fn move_to<E: Engine>(&self, engine: E, other: &Self) {
+        other.clear();
+        self.each(engine, |cell, amount| other.add(cell, amount));
+        other.len.set(self.len.get());
+        other.first.set(self.first.get());
+        other.suspect.set(&self.suspect.get());
+        self.clear();
+    }
+}

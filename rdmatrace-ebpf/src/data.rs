@@ -1,0 +1,156 @@
+//! Hands the calls of the data path to the counting.
+//!
+//! Each kind of call has a function that is not inlined, because all the frames of one path share 512 bytes of stack.
+
+use rdmatrace_common::calls::Thread;
+use rdmatrace_common::catalogue::EvdCounter;
+use rdmatrace_common::count::post::{self, Data};
+use rdmatrace_common::count::{Engine, extended, poll};
+use rdmatrace_common::functions::{Function, Role};
+use rdmatrace_common::verbs::Sge;
+
+use crate::engine::Probe;
+use crate::{slots, thread};
+
+/// A call begins; or, at a `ret` of ibv_get_cq_event, is about to return `result`.
+#[inline(always)]
+pub fn enter(thread: &mut Thread, Function { role, detail }: Function, result: i32) {
+    match role {
+        Role::Wait => {
+            (thread.wait_result, thread.wait_switches) = (thread.call.arguments[1], thread::switches())
+        }
+        Role::Arm | Role::Woken => notify(thread, role == Role::Woken, result),
+        Role::WrBuild => build(thread, detail),
+        Role::WrSetSge | Role::WrSetInline | Role::WrSetList => set_data(thread, role, detail),
+        Role::PostSend => offer_list(thread),
+        Role::BindMw | Role::WrComplete | Role::WrAbort => offer_batch(thread, role),
+        _ => {}
+    }
+}
+
+/// A call has returned `result`.
+#[inline(always)]
+pub fn leave(thread: &mut Thread, Function { role, detail }: Function, result: i32) {
+    match role {
+        Role::PollCq => polled(thread, result),
+        Role::StartPoll | Role::NextPoll | Role::ReadField => polled_one(thread, role, detail, result),
+        Role::PostRecv | Role::PostSrqRecv => posted_receives(thread, role == Role::PostSrqRecv, result),
+        _ => posted(thread, role == Role::PostSend, result),
+    }
+}
+
+#[inline(always)]
+fn clock(needed: bool) -> Probe {
+    if needed { Probe::now() } else { Probe::UNTIMED }
+}
+
+/// The request that a call to post names as refused.
+#[inline(always)]
+fn bad_request(thread: &Thread, result: i32) -> u64 {
+    if result == 0 { 0 } else { Probe::UNTIMED.read(thread.call.arguments[2]).unwrap_or(0) }
+}
+
+#[inline(never)]
+fn notify(thread: &mut Thread, woken: bool, result: i32) {
+    let probe = Probe::UNTIMED;
+    let slept = woken && thread::switches() != thread.wait_switches;
+    let address = if woken {
+        probe.read(core::mem::take(&mut thread.wait_result)).unwrap_or(0)
+    } else {
+        thread.call.arguments[0]
+    };
+    if address != 0
+        && (!woken || result == 0)
+        && let Some(cq) = slots::cq_at(thread, address)
+    {
+        poll::count(probe, cq, if woken { EvdCounter::Waits } else { EvdCounter::Arms }, 1);
+        poll::count(probe, cq, EvdCounter::WaitsBlocked, slept.into());
+    }
+}
+
+#[inline(never)]
+fn build(thread: &mut Thread, opcode: u8) {
+    let Some(qp) = slots::qp_at(thread, false) else { return };
+    // The clock is for the request that this one closes, and for the QP's first.
+    let probe = clock(qp.open.shape.is_set() || !qp.first_build_ns.is_set());
+    if !qp.first_build_ns.is_set() {
+        qp.first_build_ns.set(probe.now_ns());
+    }
+    let [address, rkey, remote_address, ..] = thread.call.arguments;
+    post::build(probe, qp, address, opcode, rkey as u32, remote_address);
+}
+
+#[inline(never)]
+fn set_data(thread: &mut Thread, role: Role, detail: u8) {
+    let Some(qp) = slots::qp_at(thread, false) else { return };
+    let [address, second, third, fourth, ..] = thread.call.arguments;
+    let set = |data, inline| post::set_data(Probe::UNTIMED, qp, address, data, inline);
+    match role {
+        Role::WrSetSge => {
+            set(Data::One(Sge { lkey: second as u32, addr: third, length: fourth as u32 }), false)
+        }
+        Role::WrSetInline => set(Data::One(Sge { lkey: 0, addr: second, length: third as u32 }), true),
+        _ => set(Data::List { count: second, address: third }, detail == 1),
+    }
+}
+
+#[inline(never)]
+fn offer_list(thread: &mut Thread) {
+    thread.slot = 0;
+    let Some(qp) = slots::qp_at(thread, false) else { return };
+    thread.slot = qp.identity.id.get();
+    post::offer_list(Probe::now(), qp, &thread.batch, thread.call.arguments[1]);
+}
+
+#[inline(never)]
+fn offer_batch(thread: &mut Thread, role: Role) {
+    thread.slot = 0;
+    let Some(qp) = slots::qp_at(thread, false) else { return };
+    thread.slot = qp.identity.id.get();
+    let (probe, batch) = (Probe::now(), &thread.batch);
+    if role == Role::BindMw {
+        return post::offer_bind(probe, qp, batch, thread.call.arguments[2]);
+    }
+    post::seal(probe, qp, batch);
+    if role == Role::WrAbort {
+        post::abort(probe, qp, batch);
+    }
+}
+
+#[inline(never)]
+fn posted(thread: &Thread, is_list: bool, result: i32) {
+    let (probe, batch) = (clock(result != 0), &thread.batch);
+    match probe.qp(thread.slot) {
+        Some(qp) if result == 0 => post::accept(probe, qp, batch),
+        Some(qp) if is_list => {
+            post::refuse_list(probe, qp, batch, thread.call.arguments[1], bad_request(thread, result), result)
+        }
+        Some(qp) => post::refuse_batch(probe, qp, batch, result),
+        None => {}
+    }
+}
+
+#[inline(never)]
+fn posted_receives(thread: &mut Thread, srq: bool, result: i32) {
+    if let Some(qp) = slots::qp_at(thread, srq) {
+        post::receives(clock(result != 0), qp, thread.call.arguments[1], bad_request(thread, result), result);
+    }
+}
+
+#[inline(never)]
+fn polled(thread: &mut Thread, result: i32) {
+    if let Some(cq) = slots::cq_at(thread, thread.call.arguments[0]) {
+        poll::polled(clock(result > 0), cq, thread.call.arguments[2], result);
+    }
+}
+
+#[inline(never)]
+fn polled_one(thread: &mut Thread, role: Role, field: u8, result: i32) {
+    let Some(cq) = slots::cq_at(thread, thread.call.arguments[0]) else { return };
+    if role == Role::ReadField {
+        extended::learn(cq, field.into(), result as u32);
+    } else if !extended::polled(Probe::UNTIMED, cq, role == Role::StartPoll, result) {
+        return;
+    }
+    extended::settle(Probe::now(), cq);
+}

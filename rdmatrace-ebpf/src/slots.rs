@@ -1,0 +1,99 @@
+//! Finds the slot of a queue, and gives one to a queue that is new or first seen in use.
+
+use aya_ebpf::bindings::{BPF_ANY, BPF_NOEXIST};
+use aya_ebpf::maps::HashMap;
+use aya_log_ebpf::debug;
+use rdmatrace_common::calls::Thread;
+use rdmatrace_common::count::{Engine, life};
+use rdmatrace_common::functions::Role;
+use rdmatrace_common::tables::{Cq, Identity, Key, Qp};
+use rdmatrace_common::verbs;
+use zerocopy::FromZeros;
+
+use crate::control;
+use crate::engine::Probe;
+use crate::maps::{self, CQS, GLOBALS, INDEX, QPS, TARGETS};
+
+/// The slot of the queue `key`.
+#[inline(always)]
+pub fn find<'a, T>(map: &HashMap<u32, T>, key: &Key) -> Option<&'a T> {
+    maps::get(map, maps::get(&INDEX, key)?)
+}
+
+/// Gives the queue `key` a slot, which `fill` completes. A `late` queue keeps one that another thread just gave it.
+#[inline(always)]
+pub fn take<'a, T>(map: &HashMap<u32, T>, key: &Key, late: bool, fill: impl FnOnce(&T)) -> Option<&'a T> {
+    let id = Probe::UNTIMED.add(&GLOBALS.last_id, 1) as u32 + 1;
+    if let Some(slot) = maps::get_or_make(map, &id) {
+        // SAFETY: it is a value of the map, and the slots of both maps start with their identity.
+        let (slot, identity) = unsafe { (&*slot, &*slot.cast::<Identity>()) };
+        identity.begin(id.into(), *key, late);
+        fill(slot);
+        if INDEX.insert(key, id, if late { BPF_NOEXIST } else { BPF_ANY }.into()).is_ok() {
+            identity.born_ns.set(Probe::now().now_ns());
+            return Some(slot);
+        }
+        let _ = map.remove(id);
+    }
+    let slot = find(map, key).filter(|_| late);
+    Probe::UNTIMED.add(&GLOBALS.shared.unlisted_calls, slot.is_none().into());
+    slot
+}
+
+/// The queue `key`, whose slot was `id` when its destruction began, is gone.
+#[inline(always)]
+pub fn release(key: &Key, id: u32) {
+    // Another thread may already have made a new queue with the same key.
+    if maps::get(&INDEX, key) == Some(&id) {
+        let _ = INDEX.remove(key);
+    }
+    let identity =
+        maps::get(&QPS, &id).map(|qp| &qp.identity).or_else(|| maps::get(&CQS, &id).map(|cq| &cq.identity));
+    identity.into_iter().for_each(|identity| identity.dead.set(1));
+}
+
+/// Gives a slot to a QP or SRQ that existed before we watched. `cqs` are the addresses of its CQs, if known.
+#[inline(never)]
+fn adopt_qp<'a>(key: &Key, send_cq: u64, recv_cq: u64) -> Option<&'a Qp> {
+    let busy = maps::get(&TARGETS, &key.pid).is_none_or(|target| Probe::now().now_ns() < target.quiet_ns);
+    take(&QPS, key, true, |qp| life::qp_began(qp, [send_cq, recv_cq], true, busy))
+}
+
+/// The slot of the `ibv_qp`, or else the `ibv_srq`, that is the first argument of the thread's call.
+#[inline(never)]
+pub fn qp_at<'a>(thread: &mut Thread, srq: bool) -> Option<&'a Qp> {
+    let (pid, address) = (thread.call.pid, thread.call.arguments[0]);
+    let object = if srq { Some(verbs::Qp::new_zeroed()) } else { Probe::UNTIMED.read::<verbs::Qp>(address) };
+    let Some(object) = object else {
+        Probe::UNTIMED.add(&GLOBALS.shared.unread_calls, 1);
+        return None;
+    };
+    let key = if srq { Key { address, number: Key::SRQ, pid } } else { Key::of_qp(pid, &object) };
+    find(&QPS, &key).or_else(|| {
+        debug!(
+            (),
+            "process {} uses queue {:x} at {:x}, which we did not see created", pid, key.number, address
+        );
+        control::met(thread, if srq { Role::MetSrq } else { Role::MetQp } as u8, address);
+        adopt_qp(&key, object.send_cq, object.recv_cq)
+    })
+}
+
+/// The slot of the QP that a completion on `cq` names.
+#[inline(always)]
+pub fn qp_numbered<'a>(cq: &Cq, qp_num: u32) -> Option<&'a Qp> {
+    let key = Key { address: cq.context.get(), number: qp_num, pid: cq.identity.key().pid };
+    // On a CQ that we saw created, an unknown QP is a destroyed one that left completions behind.
+    find(&QPS, &key)
+        .or_else(|| (cq.identity.late.is_set() && qp_num < Key::CQ).then(|| adopt_qp(&key, 0, 0))?)
+}
+
+/// The slot of the `ibv_cq` at `address`.
+#[inline(never)]
+pub fn cq_at<'a>(thread: &mut Thread, address: u64) -> Option<&'a Cq> {
+    let key = Key { address, number: Key::CQ, pid: thread.call.pid };
+    find(&CQS, &key).or_else(|| {
+        control::met(thread, Role::MetCq as u8, address);
+        take(&CQS, &key, true, |cq| life::cq_began(cq, thread.aside.context, false))
+    })
+}

@@ -1,0 +1,100 @@
+//! Follows the processes of a launched command, and holds a thread of theirs while a probe goes in.
+//!
+//! A traced thread waits in a ptrace stop, which the kernel ends if we die. SIGSTOP would leave the job stopped.
+
+use std::io;
+
+use nix::errno::Errno;
+use nix::sys::ptrace::{self, Options};
+use nix::unistd::Pid;
+use procfs::process::Process;
+
+/// What a system call returns inside the kernel to be restarted unless a signal handler runs.
+const RESTART_UNLESS_HANDLED: i64 = -514;
+const IGNORED_BY_DEFAULT: [i32; 4] = [libc::SIGCHLD, libc::SIGURG, libc::SIGWINCH, libc::SIGCONT];
+
+/// Something that happened to a thread of the tree. Unless it has exited, it waits for [`resume`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// With the status that a shell would give.
+    Exited(u8),
+    /// This thread has made the given thread or process, or is itself new.
+    Born(u32),
+    /// `from_a_thread` if it was not the process's main thread that did.
+    Executed { from_a_thread: bool },
+    /// It is about to get this signal.
+    Signal(i32),
+    /// Job control has stopped it.
+    Stopped,
+}
+
+/// Traces the process `pid`, and all that it starts.
+pub fn seize(pid: u32) -> nix::Result<()> {
+    let births = Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACEVFORK | Options::PTRACE_O_TRACECLONE;
+    ptrace::seize(Pid::from_raw(pid as i32), births | Options::PTRACE_O_TRACEEXEC)
+}
+
+/// The next change, with its thread, if one is waiting. It fails when we have no child left.
+///
+/// nix's wrappers are of no use here, because they fail on real-time signals.
+pub fn next() -> io::Result<Option<(u32, Change)>> {
+    let mut status = 0;
+    // SAFETY: the pointer is to an integer.
+    let tid = Errno::result(unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::__WALL) })? as u32;
+    let message = || ptrace::getevent(Pid::from_raw(tid as i32)).map_or(tid, |message| message as u32);
+    let change = match (status >> 16, libc::WSTOPSIG(status)) {
+        _ if libc::WIFEXITED(status) => Change::Exited(libc::WEXITSTATUS(status) as u8),
+        _ if libc::WIFSIGNALED(status) => Change::Exited(128 + libc::WTERMSIG(status) as u8),
+        (0, signal) => Change::Signal(signal),
+        (libc::PTRACE_EVENT_EXEC, _) => Change::Executed { from_a_thread: message() != tid },
+        (libc::PTRACE_EVENT_STOP, libc::SIGTRAP) => Change::Born(tid),
+        (libc::PTRACE_EVENT_STOP, _) => Change::Stopped,
+        _ => Change::Born(message()),
+    };
+    Ok((tid != 0).then_some((tid, change)))
+}
+
+/// The parent of `tid`, if that is a process rather than a thread of one.
+pub fn parent_of_process(tid: u32) -> Option<u32> {
+    let status = Process::new(tid as i32).ok()?.status().ok()?;
+    (status.tgid == status.pid && !status.state.starts_with('Z')).then_some(status.ppid as u32)
+}
+
+/// Lets thread `tid` carry on from `change` as it would have untraced. A signal that was `ours` is dropped.
+pub fn resume(tid: u32, change: Change, ours: bool) {
+    let (request, signal) = match change {
+        Change::Exited(_) => return,
+        Change::Stopped => (libc::PTRACE_LISTEN, 0),
+        Change::Signal(signal) => {
+            if ours || is_ignored(tid, signal) {
+                undo_interruption(tid);
+            }
+            (libc::PTRACE_CONT, if ours { 0 } else { signal })
+        }
+        Change::Born(_) | Change::Executed { .. } => (libc::PTRACE_CONT, 0),
+    };
+    // SAFETY: neither request takes a pointer. It fails only if the thread was killed meanwhile.
+    unsafe { libc::ptrace(request, tid, 0_usize, signal as usize) };
+}
+
+/// Whether the kernel would have dropped `signal` without waking the thread, were it not traced.
+fn is_ignored(tid: u32, signal: i32) -> bool {
+    let has = |mask: u64| mask >> (signal - 1) & 1 == 1;
+    let status = Process::new(tid as i32).and_then(|thread| thread.status());
+    status.is_ok_and(|status| {
+        has(status.sigign) || (IGNORED_BY_DEFAULT.contains(&signal) && !has(status.sigcgt))
+    })
+}
+
+/// Makes a call such as epoll_wait, which a stop of ours has interrupted, start again rather than fail with EINTR.
+pub fn undo_interruption(tid: u32) {
+    let tid = Pid::from_raw(tid as i32);
+    if let Ok(mut registers) = ptrace::getregs(tid)
+        && registers.rax as i64 == -i64::from(libc::EINTR)
+        // These have taken effect although they were interrupted, and so cannot be made again.
+        && ![-1, libc::SYS_close, libc::SYS_connect].contains(&(registers.orig_rax as i64))
+    {
+        registers.rax = RESTART_UNLESS_HANDLED as u64;
+        let _ = ptrace::setregs(tid, registers);
+    }
+}

@@ -1,0 +1,244 @@
+//! The source that watches verbs calls: the probe and inline engines.
+
+mod activity;
+mod arguments;
+mod collect;
+mod connections;
+mod control;
+mod objects;
+mod probes;
+mod process;
+mod tracee;
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use rdmatrace_common::calls::Target;
+
+use self::connections::Connections;
+use self::probes::Linker;
+use self::probes::programs::Programs;
+use self::process::image::Images;
+use self::tracee::Tracee;
+use super::draft::{Draft, monotonic_ns};
+use super::targets::Targets;
+use crate::model::{Counter, Engine, EpValues, EvdCounter, EvdValues, IaCounter, Id, SrqValues};
+
+/// A QP that makes no call for this long after the attach is taken to have had nothing outstanding.
+const QUIET: Duration = Duration::from_millis(20);
+/// Slots are collected early once this many queues were destroyed, so that the tables cannot fill with dead ones.
+const DESTROYED_PER_COLLECTION: usize = 2048;
+/// The most calls that are taken in one go, so that a flood of them cannot hold up a frame or the end.
+const CALLS_PER_DRAIN: usize = 50_000;
+/// How long an unfinished scan of memory runs at a time.
+const SCAN_SLICE: Duration = Duration::from_millis(2);
+/// The pause between slices, once every context is found.
+const SCAN_PAUSE: Duration = Duration::from_millis(100);
+
+/// What all tracees share.
+struct Kit {
+    engine: Engine,
+    linker: Linker,
+    programs: Programs,
+    images: Images,
+    connections: Connections,
+}
+
+/// Watches the verbs calls of any number of processes.
+pub struct Tracer {
+    tracees: HashMap<u32, Tracee>,
+    kit: Kit,
+    /// The threads that the probes have sent SIGURG.
+    held: HashSet<u32>,
+    destroyed: usize,
+    quiet_at: Option<Instant>,
+}
+
+impl Tracer {
+    /// Loads the programs, and tells `draft` which counters they make known.
+    pub fn load(engine: Engine, draft: &mut Draft) -> Result<Self> {
+        probes::check_kernel()?;
+        let programs = Programs::load(engine == Engine::Probe).map_err(probes::explain)?;
+        IaCounter::ALL[..=IaCounter::MrLiveBytes as usize]
+            .iter()
+            .for_each(|counter| draft.blank_ia.set(*counter, Some(0)));
+        (draft.blank_ep, draft.blank_srq) = (EpValues::ZERO, SrqValues::ZERO);
+        draft.blank_evd = EvdValues::ZERO;
+        draft.blank_evd.set(EvdCounter::CmEvents, None);
+        if programs.settings.switches_offset == 0 {
+            draft.blank_evd.set(EvdCounter::WaitsBlocked, None);
+            draft.world.health.note(
+                "no-btf",
+                "the kernel has no BTF, so waits_blocked and the errno of failed creations are unknown",
+            );
+        }
+        let kit = Kit {
+            engine,
+            programs,
+            linker: Linker::default(),
+            images: Images::default(),
+            connections: Connections::default(),
+        };
+        Ok(Self { kit, tracees: HashMap::new(), held: HashSet::new(), destroyed: 0, quiet_at: None })
+    }
+
+    /// Starts on the running processes `pids`, which are listed already, and never holds them.
+    pub fn attach(&mut self, draft: &mut Draft, pids: &[u32]) -> Result<()> {
+        pids.iter().try_for_each(|pid| probes::check_target(*pid))?;
+        for &pid in pids {
+            if let Some(id) = draft.process(pid).filter(|_| !self.tracees.contains_key(&pid)) {
+                let tracee = Tracee::new(&self.kit, id, pid, false).map_err(probes::explain)?;
+                let tracee = self.tracees.entry(pid).or_insert(tracee);
+                // One that exits meanwhile is no error: it gets its report like any other.
+                tracee.attach(&mut self.kit, draft).or_else(|error| {
+                    if tracee.memory.is_gone() { Ok(()) } else { Err(probes::explain(error)) }
+                })?;
+            }
+        }
+        for tracee in self.tracees.values_mut() {
+            tracee.retarget(&self.kit, |target| target.quiet_ns = monotonic_ns() + QUIET.as_nanos() as u64);
+        }
+        self.quiet_at = Some(Instant::now() + QUIET);
+        Ok(())
+    }
+
+    /// Waits until QPs that were idle at the attach can be told from busy ones, and answers calls meanwhile.
+    pub async fn settle(&mut self, draft: &mut Draft, targets: &mut Targets) {
+        while let Some(at) = self.quiet_at.filter(|at| Instant::now() < *at) {
+            let _ = tokio::time::timeout_at(at.into(), self.kit.programs.called()).await;
+            self.drain(draft, targets);
+        }
+    }
+
+    /// Starts on a held process of a launched tree, which has not run yet: the command itself, or a child of `parent`.
+    pub fn adopt(&mut self, id: Id, pid: u32, parent: Option<u32>) -> Result<()> {
+        if parent.is_none() {
+            probes::check_target(pid)?;
+        }
+        let mut tracee = Tracee::new(&self.kit, id, pid, true).map_err(probes::explain)?;
+        if let Some(parent) = parent.and_then(|parent| self.tracees.get(&parent)) {
+            tracee.inherit(&mut self.kit, parent)?;
+        }
+        self.tracees.insert(pid, tracee);
+        Ok(())
+    }
+
+    /// Process `pid` has executed another program. Its probes are lost if it did that `from_a_thread`.
+    pub fn executed(&mut self, draft: &mut Draft, targets: &mut Targets, pid: u32, from_a_thread: bool) {
+        self.drain(draft, targets);
+        self.restart(draft, targets, pid, from_a_thread);
+    }
+
+    fn restart(&mut self, draft: &mut Draft, targets: &mut Targets, pid: u32, probe_anew: bool) {
+        self.wind_up(draft, pid, true);
+        if let Some(tracee) = self.tracees.get_mut(&pid) {
+            let restarted = tracee.restart(&mut self.kit, draft, probe_anew);
+            tracee.report(draft, restarted);
+            targets.survey(draft, tracee.id);
+        }
+    }
+
+    /// Takes the last counts of process `pid`, which has exited.
+    pub fn exited(&mut self, draft: &mut Draft, targets: &mut Targets, pid: u32) {
+        self.drain(draft, targets);
+        self.wind_up(draft, pid, false);
+        if let Some(tracee) = self.tracees.remove(&pid) {
+            self.kit.programs.targets.remove(pid);
+            self.kit.linker.close(tracee.into_links());
+            self.kit.images.trim();
+        }
+    }
+
+    /// Reads and frees all that the kernel keeps for the address space that `pid` had.
+    fn wind_up(&mut self, draft: &mut Draft, pid: u32, destroyed: bool) {
+        let Some(tracee) = self.tracees.get_mut(&pid) else { return };
+        let had_objects = tracee.objects.finish(draft, destroyed);
+        if had_objects {
+            collect::all(&self.kit, &mut self.tracees, draft, Some(pid));
+        }
+        collect::forget_process(&mut self.kit, pid, had_objects);
+    }
+
+    /// Waits until there may be work for [`Self::drain`].
+    pub async fn woken(&self) {
+        let scans = self.tracees.values().filter_map(|tracee| tracee.scan.as_ref());
+        match scans.map(|scan| if scan.lacks_a_context() { SCAN_SLICE } else { SCAN_PAUSE }).min() {
+            Some(pause) => drop(tokio::time::timeout(pause, self.kit.programs.called()).await),
+            None => self.kit.programs.called().await,
+        }
+    }
+
+    /// Carries the scans of memory a little further.
+    pub fn scan(&mut self, draft: &mut Draft) {
+        for tracee in self.tracees.values_mut() {
+            let scanned = tracee.scan_on(&mut self.kit, draft);
+            tracee.report(draft, scanned);
+        }
+    }
+
+    /// Acts on the calls that the probes have sent.
+    pub fn drain(&mut self, draft: &mut Draft, targets: &mut Targets) {
+        let began_ns = monotonic_ns();
+        for _ in 0..CALLS_PER_DRAIN {
+            let Some(call) = self.kit.programs.next_call() else {
+                return self.tracees.values_mut().for_each(|tracee| tracee.objects.answered_ns = began_ns);
+            };
+            if call.held != 0 {
+                self.held.insert(call.tid);
+            }
+            let Some(tracee) = self.tracees.get_mut(&call.pid) else { continue };
+            if tracee.has_executed(&call) {
+                self.restart(draft, targets, call.pid, false);
+                continue;
+            }
+            let answered = tracee.answer(&mut self.kit, draft, targets, &call);
+            tracee.report(draft, answered);
+            self.destroyed += tracee.objects.take_destroyed();
+            if self.destroyed >= DESTROYED_PER_COLLECTION {
+                self.destroyed = 0;
+                collect::all(&self.kit, &mut self.tracees, draft, None);
+            }
+        }
+    }
+
+    /// Whether thread `tid`, which has stopped for SIGURG, was sent that by a probe. If so, it may now go on.
+    pub fn release(&mut self, draft: &mut Draft, targets: &mut Targets, tid: u32) -> bool {
+        self.drain(draft, targets);
+        self.held.remove(&tid)
+    }
+
+    /// Holds no more threads.
+    pub fn stop_holding(&mut self) {
+        self.tracees
+            .values_mut()
+            .for_each(|tracee| tracee.retarget(&self.kit, |target: &mut Target| target.hold = 0));
+    }
+
+    /// Brings the counters in `draft` up to date.
+    pub fn sample(&mut self, draft: &mut Draft, targets: &mut Targets, last: bool) {
+        self.drain(draft, targets);
+        let mut executed = Vec::new();
+        for (pid, tracee) in &mut self.tracees {
+            let audited = tracee.audit(&mut self.kit, draft);
+            executed.extend(audited.as_ref().is_ok_and(|has_executed| *has_executed).then_some(*pid));
+            tracee.report(draft, audited);
+            tracee.objects.is_final = last;
+        }
+        executed.into_iter().for_each(|pid| self.restart(draft, targets, pid, true));
+        self.destroyed = 0;
+        collect::all(&self.kit, &mut self.tracees, draft, None);
+        collect::losses(&mut self.kit, draft);
+    }
+
+    /// Counts the connections that were made without the connection manager, which has had its say by now.
+    pub fn count_connections(&mut self, draft: &mut Draft, last: bool) {
+        self.kit.connections.count(draft, last);
+    }
+
+    /// Begins to remove every probe. Dropping the result waits until they are gone.
+    pub fn detach(mut self) -> impl Send {
+        self.tracees.drain().for_each(|(_, tracee)| self.kit.linker.close(tracee.into_links()));
+        self.kit.linker
+    }
+}

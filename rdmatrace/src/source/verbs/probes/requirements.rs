@@ -1,0 +1,88 @@
+//! What the probes need of the kernel, of our privileges and of the target.
+
+use std::os::unix::fs::MetadataExt;
+use std::{fs, io};
+
+use anyhow::{Error, Result, anyhow, bail};
+use procfs::KernelVersion;
+
+/// The oldest kernel that may have all that we use, through its vendor's backports.
+const OLDEST: KernelVersion = KernelVersion { major: 5, minor: 14, patch: 0 };
+/// The oldest that is known to.
+const SUPPORTED: KernelVersion = KernelVersion { major: 6, minor: 1, patch: 0 };
+/// The inode of the host's PID namespace.
+const HOST_PID_NS: u64 = 0xefff_fffc;
+
+/// The running kernel's release and version.
+pub(super) fn kernel() -> Result<(String, KernelVersion)> {
+    let release = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
+    let version =
+        release.parse().map_err(|error| anyhow!("cannot read the kernel's release {release}: {error}"))?;
+    Ok((release, version))
+}
+
+fn too_old(release: &str) -> Error {
+    anyhow!("Linux {release} is too old to trace verbs calls: use 6.1 or later, or `--engine passive`")
+}
+
+/// Fails if the kernel is certainly too old.
+pub fn check_kernel() -> Result<()> {
+    let (release, version) = kernel()?;
+    if version < OLDEST { Err(too_old(&release)) } else { Ok(()) }
+}
+
+/// A failure to load or attach, as a sentence with the remedy where the cause is a usual one.
+pub fn explain(error: Error) -> Error {
+    let denied = |cause: &(dyn std::error::Error + 'static)| {
+        let raw = cause.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error);
+        let errno = raw.or(cause.downcast_ref::<nix::Error>().map(|errno| *errno as i32));
+        matches!(errno, Some(libc::EPERM | libc::EACCES))
+    };
+    log::debug!("{error:#}");
+    match kernel() {
+        _ if error.chain().any(denied) && !nix::unistd::geteuid().is_root() => {
+            anyhow!("tracing verbs calls needs root privileges: run it with sudo, or use `--engine passive`")
+        }
+        _ if error.chain().any(denied) => anyhow!(
+            "{error:#}: root needs the capabilities CAP_SYS_ADMIN and CAP_SYS_PTRACE here, and a kernel that is \
+             not locked down; or use `--engine passive`"
+        ),
+        Ok((release, version)) if version < SUPPORTED => too_old(&release),
+        _ => error,
+    }
+}
+
+/// The device and inode of our PID namespace, unless that is the host's.
+pub(super) fn pid_namespace() -> Result<Option<(u64, u64)>> {
+    let namespace = fs::metadata("/proc/self/ns/pid")?;
+    Ok((namespace.ino() != HOST_PID_NS).then_some((namespace.dev(), namespace.ino())))
+}
+
+/// Whether this kernel returns from a probe through a system call that seccomp filters see, and may kill for.
+fn filters_see_returns(version: KernelVersion) -> bool {
+    matches!((version.major, version.minor, version.patch), (6, 11, _) | (6, 12, ..14) | (6, 13, ..3))
+}
+
+/// Fails if probes could harm process `pid`, or could not see it.
+pub fn check_target(pid: u32) -> Result<()> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default().trim();
+    let (release, version) = kernel()?;
+    if field("Seccomp:") == "2" && filters_see_returns(version) {
+        bail!(
+            "process {pid} has a seccomp filter, which on Linux {release} can kill it at a return probe: \
+             use 6.12.14, 6.13.3 or later, or `--engine passive`"
+        );
+    } else if field("x86_Thread_features:").contains("shstk") && version < KernelVersion::new(6, 11, 0) {
+        bail!(
+            "process {pid} uses a shadow stack, which return probes break before Linux 6.11: use `--engine passive`"
+        );
+    } else if field("State:").starts_with('Z') {
+        bail!(
+            "the main thread of process {pid} has exited, and probes are bound to it: use `--engine passive`"
+        );
+    } else if field("NSpid:").contains('\t') && pid_namespace()?.is_some() {
+        bail!("process {pid} is in a PID namespace below ours: run rdmatrace in that one, or in the host's");
+    }
+    Ok(())
+}

@@ -1,0 +1,114 @@
+//! The address space of a target, whose content is untrusted.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use procfs::process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps};
+use procfs::{FromRead, ProcError};
+use zerocopy::{FromBytes, IntoBytes};
+
+/// One address space. After an exec it is gone, and every read fails.
+pub struct Memory {
+    pub pid: u32,
+    /// Unlike process_vm_readv, this cannot reach a later process with the same pid, and unshares no page.
+    file: File,
+    /// As of the last [`Self::refresh`], by rising address.
+    pub maps: Vec<MemoryMap>,
+}
+
+/// The name of the file that `map` is of, without its folder.
+pub fn file_name(map: &MemoryMap) -> Option<&str> {
+    match &map.pathname {
+        MMapPath::Path(path) => Some(path.file_name()?.to_str()?.trim_end_matches(" (deleted)")),
+        _ => None,
+    }
+}
+
+impl Memory {
+    /// The present address space of `pid`.
+    pub fn open(pid: u32) -> io::Result<Self> {
+        Ok(Self { pid, file: File::open(format!("/proc/{pid}/mem"))?, maps: Vec::new() })
+    }
+
+    /// The path of an entry in the process's /proc folder.
+    pub fn proc(&self, entry: &str) -> PathBuf {
+        format!("/proc/{}/{entry}", self.pid).into()
+    }
+
+    /// Reads the list of mappings anew. Once they are gone the old list stays, for the calls still to be answered.
+    pub fn refresh(&mut self) -> Result<(), ProcError> {
+        let maps = MemoryMaps::from_file(self.proc("maps"))?.0;
+        if !self.is_gone() {
+            self.maps = maps;
+        }
+        Ok(())
+    }
+
+    /// Whether the process has left this address space, by exec or by exit.
+    pub fn is_gone(&self) -> bool {
+        // Address zero is unmapped, which is an error. An address space that is gone has no bytes at all.
+        matches!(self.file.read_at(&mut [0], 0), Ok(0))
+    }
+
+    /// Fills `buffer` from `address`.
+    pub fn read_into<T: FromBytes + IntoBytes + ?Sized>(&self, address: u64, buffer: &mut T) -> Option<()> {
+        self.file.read_exact_at(buffer.as_mut_bytes(), address).ok()
+    }
+
+    /// The value at `address`, if that is in ordinary private memory. A device's registers must not be read.
+    pub fn read<T: FromBytes + IntoBytes>(&self, address: u64) -> Option<T> {
+        let mut value = T::new_zeroed();
+        self.is_private(address).then(|| self.read_into(address, &mut value))??;
+        Some(value)
+    }
+
+    /// Whether `address` is in memory that belongs to the process alone.
+    pub fn is_private(&self, address: u64) -> bool {
+        self.mapping(address)
+            .is_some_and(|map| map.perms.contains(MMPermissions::READ | MMPermissions::PRIVATE))
+    }
+
+    /// Whether there is code at `address`.
+    pub fn is_executable(&self, address: u64) -> bool {
+        self.mapping(address).is_some_and(|map| map.perms.contains(MMPermissions::EXECUTE))
+    }
+
+    /// The mapping that holds `address`.
+    pub fn mapping(&self, address: u64) -> Option<&MemoryMap> {
+        self.maps
+            .get(self.maps.partition_point(|map| map.address.1 <= address))
+            .filter(|map| map.address.0 <= address)
+    }
+
+    /// The mappings of files that hold code.
+    pub fn code(&self) -> impl Iterator<Item = &MemoryMap> {
+        self.maps.iter().filter(|map| is_code(map))
+    }
+
+    /// The mapping of a file's code that holds `address`.
+    pub fn code_at(&self, address: u64) -> Option<&MemoryMap> {
+        self.mapping(address).filter(|map| is_code(map))
+    }
+
+    /// A path to the file of `map` that works across namespaces, and after the file is deleted or replaced.
+    pub fn path_of(&self, map: &MemoryMap) -> PathBuf {
+        self.proc(&format!("map_files/{:x}-{:x}", map.address.0, map.address.1))
+    }
+
+    /// The descriptors by which the process has verbs devices open.
+    pub fn device_fds(&self) -> BTreeSet<u32> {
+        let entries = fs::read_dir(self.proc("fd")).into_iter().flatten().flatten();
+        let is_device = |entry: &fs::DirEntry| {
+            fs::read_link(entry.path()).is_ok_and(|to| to.to_string_lossy().contains("/infiniband/uverbs"))
+        };
+        entries.filter(is_device).filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    }
+}
+
+fn is_code(map: &MemoryMap) -> bool {
+    map.perms.contains(MMPermissions::EXECUTE | MMPermissions::PRIVATE)
+        && matches!(map.pathname, MMapPath::Path(_))
+}
