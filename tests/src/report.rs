@@ -124,7 +124,7 @@ pub fn assert_traffic(whose: &str, counters: &Value, expected: &Counts<'_>) {
                          post_fetch_add recv recv_imm recv_ud recv_rdma_imm";
     assert_counters(whose, counters, expected);
     for name in KINDS.split_whitespace().flat_map(|kind| [kind.to_owned(), format!("{kind}_bytes")]) {
-        let is_stray = counter(counters, &name).is_some_and(|value| value > 0);
+        let is_stray = counters[&name].as_u64().is_some_and(|value| value > 0);
         assert!(
             !is_stray || expected.iter().any(|(named, _)| *named == name),
             "{whose}: stray {name}\n{counters}"

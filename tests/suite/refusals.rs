@@ -11,10 +11,10 @@ pub fn register(suite: &mut Suite) {
 
 /// One line, which holds `cause` and then `remedy`.
 #[track_caller]
-fn assert_refused(t: &Test, tracer: &Cmd, cause: &str, remedy: &str) {
+fn assert_refused(t: &Test, tracer: &Cmd, status: i32, cause: &str, remedy: &str) {
     let ended = t.run(tracer);
     let message = ended.stderr.trim_end();
-    assert_eq!((ended.status, ended.stdout.as_str()), (1, ""));
+    assert_eq!((ended.status, ended.stdout.as_str()), (status, ""));
     assert_eq!(message.lines().count(), 1, "{message}");
     let (_, after_cause) = message.split_once(cause).expect("the message names the cause");
     assert!(after_cause.contains(remedy), "no remedy in: {message}");
@@ -22,11 +22,12 @@ fn assert_refused(t: &Test, tracer: &Cmd, cause: &str, remedy: &str) {
 
 fn wrong_pid(t: &Test) {
     // Above the greatest pid_max.
-    assert_refused(t, &cmd!("rdmatrace --pid 4194305"), "4194305", "pid");
+    assert_refused(t, &cmd!("rdmatrace --pid 4194305"), 1, "4194305", "pgrep");
 }
 
+/// The status is the one that a shell gives.
 fn wrong_command(t: &Test) {
-    assert_refused(t, &cmd!("rdmatrace -- no-such-program"), "no-such-program", "PATH");
+    assert_refused(t, &cmd!("rdmatrace -- no-such-program"), 127, "no-such-program", "full path");
 }
 
 /// The target is the user's own, so only BPF is out of reach.
@@ -36,7 +37,7 @@ fn missing_privileges(t: &Test) {
     let as_nobody = cmd!("setpriv --reuid 65534 --regid 65534 --clear-groups");
     let mut target = t.spawn(&as_nobody.clone().wrapping(&Cmd::shell("echo ready; read")));
     target.wait_for_output("ready");
-    assert_refused(t, &as_nobody.wrapping(&cmd!("{copy} --pid {}", target.pid())), "root", "sudo");
+    assert_refused(t, &as_nobody.wrapping(&cmd!("{copy} --pid {}", target.pid())), 1, "root", "sudo");
 }
 
 /// setarch makes uname report Linux 2.6.
@@ -45,6 +46,7 @@ fn old_kernel(t: &Test) {
     assert_refused(
         t,
         &cmd!("setarch --uname-2.6 rdmatrace --pid {}", target.pid()),
+        1,
         "2.6.",
         "--engine passive",
     );

@@ -18,7 +18,7 @@ pub fn run(sh: &Shell, long: bool) -> Result<ExitCode> {
     debian::install(sh, &[debian::BUILD, debian::PROVIDERS, debian::VM, debian::TESTS])?;
     let mut tally = Tally::default();
     for object in OBJECTS {
-        let name = format!("the object of {} is up to date (`cargo xtask ebpf` rebuilds it)", object.package);
+        let name = format!("{} is up to date (`cargo xtask ebpf` rebuilds it)", object.file);
         tally.record(&name, object.is_fresh(sh)?);
     }
     if !long {
@@ -48,7 +48,7 @@ fn lint(sh: &Shell, tally: &mut Tally) -> Result<()> {
         ("cargo check".to_owned(), workspace(sh, "check").arg("--all-targets")),
         ("clippy".to_owned(), workspace(sh, "clippy").arg("--all-targets").args(DENY_WARNINGS)),
     ];
-    for object in OBJECTS {
+    for object in OBJECTS.chunk_by(|a, b| a.package == b.package).map(|of_one_crate| &of_one_crate[0]) {
         lints.push((format!("cargo check of {}", object.package), object.cargo(sh, "check")?));
         lints
             .push((format!("clippy of {}", object.package), object.cargo(sh, "clippy")?.args(DENY_WARNINGS)));

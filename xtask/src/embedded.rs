@@ -22,7 +22,7 @@ pub struct Object {
     /// The file that cargo writes.
     artifact: &'static str,
     /// Its committed name, in rdmatrace/objects.
-    file: &'static str,
+    pub file: &'static str,
 }
 
 /// Every embedded object.
