@@ -6,11 +6,11 @@ use rdmatrace_tests::{Cmd, Test, cmd};
 
 /// The signaling interval and the list length.
 const SETTINGS: [(u32, u32); 3] = [(100, 1), (1, 1), (16, 16)];
-const MESSAGES: u32 = 4_000_000;
+const MESSAGES: u32 = 2_000_000;
 /// A run that is all start-up, whose processor time is taken off.
 const FEW_MESSAGES: u32 = 1600;
 /// The programs take turns, so that a slow spell of the machine hits them alike.
-const TURNS: usize = 7;
+const TURNS: usize = 5;
 
 #[derive(Clone, Copy)]
 struct Run {

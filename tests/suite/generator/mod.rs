@@ -3,6 +3,7 @@
 mod alone;
 mod faults;
 mod peers;
+mod witness;
 
 use std::fs;
 
@@ -13,6 +14,7 @@ pub fn register(suite: &mut Suite) {
     alone::register(suite);
     peers::register(suite);
     faults::register(suite);
+    witness::register(suite);
 }
 
 /// A command line of the generator's, and the ledger that it will write.
