@@ -92,7 +92,7 @@ fn from_the_host_to_a_fault(t: &Test) {
 
 fn a_commands_output_is_shown_and_kept(t: &Test) {
     for quit in [false, true] {
-        let terminal = t.terminal(80, 24);
+        let terminal = t.terminal(200, 80);
         let end = t.fresh_path("end");
         let script = format!(
             "printf 'loss \\033[2J0.25\\n'; until [[ -e {end} ]]; do sleep 0.05; done; echo bye >&2; exit 7"

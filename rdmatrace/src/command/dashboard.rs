@@ -9,7 +9,7 @@ use std::{env, mem};
 
 use anyhow::Result;
 
-use super::live::{Ending, Run, Step, write_json};
+use super::live::{Ending, Run, Step, failure_status, write_json};
 use super::transcript::Transcript;
 use crate::cli::LiveArgs;
 use crate::model::Report;
@@ -52,13 +52,15 @@ struct Sitting {
     dashboard: Dashboard,
     /// The reports of the runs that were left and had findings.
     earlier: Vec<Report>,
+    /// Whether the user ended it.
+    quit: bool,
 }
 
 /// Shows the dashboard until the run ends or the user quits, and then leaves the findings in the terminal.
 pub async fn run(args: LiveArgs) -> Result<ExitCode> {
     let dashboard = Dashboard::open(options(&args))?;
     let transcript = (!args.command.is_empty()).then(Transcript::create).transpose()?;
-    let mut sitting = Sitting { args, began: Instant::now(), dashboard, earlier: Vec::new() };
+    let mut sitting = Sitting { args, began: Instant::now(), dashboard, earlier: Vec::new(), quit: false };
     let run = sitting.follow(transcript.as_ref()).await;
     let closed = sitting.dashboard.close();
     let ending = async { run?.finish().await }.await;
@@ -67,11 +69,16 @@ pub async fn run(args: LiveArgs) -> Result<ExitCode> {
     ending.mention_running_command();
     closed?;
     let out = &mut io::stdout().lock();
-    for report in sitting.earlier.iter().chain([&ending.report]) {
+    // Whoever quits has seen the numbers. A run that ended by itself may have been too short to read.
+    for report in sitting.earlier.iter().chain(sitting.quit.then_some(&ending.report)) {
         text::write_findings(out, report)?;
         text::write_health(out, report)?;
     }
-    Ok(ending.status)
+    if !sitting.quit {
+        text::write(out, &ending.report)?;
+    }
+    let found = sitting.earlier.iter().find_map(|report| failure_status(report, sitting.args.fail_on));
+    Ok(found.map_or(ending.status, ExitCode::from))
 }
 
 impl Sitting {
@@ -97,7 +104,10 @@ impl Sitting {
                         self.dashboard.set_output(transcript.tail());
                     }
                 }
-                Some(Request::Quit) => return Ok(run),
+                Some(Request::Quit) => {
+                    self.quit = true;
+                    return Ok(run);
+                }
                 Some(Request::Reset) => {
                     run.state.reset();
                     self.dashboard.show(run.state.report());

@@ -81,7 +81,10 @@ pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
     })?;
     write_ports(out, report)?;
     write_events(out, report)?;
-    write_health(out, report)
+    write_health(out, report)?;
+    // On a terminal the top of the report has scrolled away by now.
+    let worst = report.findings.first().filter(|finding| finding.severity > Severity::Info);
+    worst.map_or(Ok(()), |finding| writeln!(out, "\nSee the findings at the top. {}", finding_title(finding)))
 }
 
 /// Writes the findings, the selected counters of each object that are not zero, and the health.

@@ -1,6 +1,7 @@
 //! The dashboard without a terminal: keys and reports go in, and text comes out.
 
 mod behaviour;
+mod terminal;
 mod views;
 
 use std::sync::Arc;
