@@ -133,8 +133,11 @@ fn blind_spots(report: &Report) -> Vec<String> {
 /// What cannot be seen, and what seeing costs the target.
 pub fn sight(report: &Report, width: usize) -> Line {
     let label = |text| span(text, theme::FAINT);
+    let late = || table::rows(report, |ia| &ia.eps).any(|row| row.it.ep.life.created_ns.is_none());
     let unseen = match blind_spots(report).join(", ") {
-        spots if spots.is_empty() => vec![label("Unseen: "), "nothing".into()],
+        spots if spots.is_empty() => {
+            vec![label("Unseen: "), if late() { "the set-up before tracing" } else { "nothing" }.into()]
+        }
         spots => vec![label("Unseen: "), span(spots, theme::WARNING), label(" (press 8)")],
     };
     let cost = match (report.engine, report.cost()) {
