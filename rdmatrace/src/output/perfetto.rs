@@ -111,7 +111,20 @@ impl<'a, W: Write> Trace<'a, W> {
                 Some(level) if row.class == Class::Level => {
                     self.set(state, group, format!("{prefix} {}", row.name), level as f64)?;
                 }
-                _ => {}
+                None => self.lose(state, group, &format!("{prefix} {}", row.name))?,
+                Some(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends the track of a counter that has become unknown. The format has no gaps, so an instant tells it from zero.
+    fn lose(&mut self, state: &State, group: u32, name: &str) -> io::Result<()> {
+        for track in [name.to_owned(), format!("{name}/s")] {
+            if self.run.values.contains_key(&(group, track.clone())) {
+                let ts = self.micros(state, state.previous.time_ns);
+                self.put(&instant("health", &format!("{track} is unknown from here"), group, ts, json!({})))?;
+                self.set(state, group, track, 0.0)?;
             }
         }
         Ok(())

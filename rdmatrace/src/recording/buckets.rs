@@ -44,12 +44,14 @@ fn take(word: &mut &[u8]) -> Option<i64> {
     }
 }
 
-/// Spreads `count` more values over the buckets, in proportion to what they hold.
-fn spread(histogram: &mut Histogram, count: u64) {
-    let share = count as f64 / histogram.total() as f64;
+/// Spreads about `count` more values over the buckets, in proportion to what they hold. Tells how many are left.
+fn spread(histogram: &mut Histogram, count: u64) -> i64 {
+    let (share, mut left) = (count as f64 / histogram.total() as f64, count);
     for (_, held) in &mut histogram.0 {
-        *held = held.saturating_add((*held as f64 * share + 0.5) as u64);
+        let more = (*held as f64 * share + 0.5) as u64;
+        (*held, left) = (held.saturating_add(more), left.wrapping_sub(more));
     }
+    left as i64
 }
 
 /// Appends the word that turns `before` into `now`, which holds `count` more values.
@@ -60,20 +62,22 @@ pub fn pack(word: &mut String, before: &Histogram, now: &Histogram, count: u64) 
     let mut departing = now.0.iter().map(|(index, _)| *index).filter(|index| departure(*index) != 0);
     if let Some(first) = departing.next() {
         put(word, first.into());
-        (first..=departing.next_back().unwrap_or(first)).for_each(|index| put(word, departure(index)));
+        // The last departure is whatever makes the count right.
+        (first..departing.next_back().unwrap_or(first)).for_each(|index| put(word, departure(index)));
     }
 }
 
 /// Adds `count` values as `word` says, or gives none if it is malformed.
 pub fn unpack(histogram: &mut Histogram, mut word: &[u8], count: u64) -> Option<()> {
-    spread(histogram, count);
+    let mut left = spread(histogram, count);
     if word.is_empty() {
-        return Some(());
+        return (left == 0).then_some(());
     }
     let mut indexes = u8::try_from(take(&mut word)?).ok()?..=u8::MAX;
     let (buckets, mut at) = (&mut histogram.0, 0);
-    while !word.is_empty() {
-        let (index, departure) = (indexes.next()?, take(&mut word)?);
+    while left != 0 || !word.is_empty() {
+        let (index, departure) = (indexes.next()?, if word.is_empty() { left } else { take(&mut word)? });
+        left = left.wrapping_sub(departure);
         while buckets.get(at).is_some_and(|(held, _)| *held < index) {
             at += 1;
         }

@@ -47,6 +47,10 @@ impl Destination {
                 bail!("{path:?} is not a file, so it cannot be rotated; drop --rotate")
             }
             Some(stream) => (stream.with_context(|| format!("cannot write to {path:?}"))?, None),
+            // Replacing it would remove the link, and that may be /dev/stdout.
+            None if path.is_symlink() => {
+                bail!("{path:?} is a link; give -o a file's own name, or - for standard output")
+            }
             None if kind.is_some_and(|kind| !kind.is_file()) => {
                 bail!("{path:?} is not a file; give -o a file's name")
             }

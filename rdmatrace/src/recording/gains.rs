@@ -225,6 +225,9 @@ fn tabulate<T: Busy>(rows: &[(&T, &T)], time_ns: u64) -> (Numbers, Words) {
         let (mut counts, mut column) = (Vec::new(), String::new());
         for (before, now) in rows {
             let pair = before.histogram(place).zip(now.histogram(place));
+            // A histogram that lost values has no word, and one that could not be unpacked would spoil the table.
+            let pair =
+                pair.filter(|(before, now)| before.0.iter().all(|(index, held)| now.count(*index) >= *held));
             let count = pair.map_or(0, |(before, now)| now.total().saturating_sub(before.total()));
             if let Some((before, now)) = pair.filter(|_| count > 0) {
                 buckets::pack(&mut column, before, now, count);

@@ -19,6 +19,8 @@ const ZSTD_LEVEL: i32 = 3;
 /// Shorter matches among noisy digits cost more than the digits.
 const ZSTD_MIN_MATCH: u32 = 7;
 
+const WORDS_KEY: &[u8] = br#""ep_buckets":"#;
+
 /// Records one run.
 pub struct Writer {
     destination: Destination,
@@ -96,8 +98,13 @@ impl Writer {
                 Some(zstd) => zstd,
                 closed => closed.insert(zio::Writer::new(Vec::new(), encoder()?)),
             };
-            zstd.write_all(&text)?;
-            zstd.flush()?;
+            // A flush ends a block, and each block has its own code: digits and packed words do better apart.
+            let words = text.windows(WORDS_KEY.len()).rposition(|window| window == WORDS_KEY).unwrap_or(0);
+            let (numbers, words) = text.split_at(words);
+            for piece in [numbers, words] {
+                zstd.write_all(piece)?;
+                zstd.flush()?;
+            }
             text = std::mem::take(zstd.writer_mut());
         }
         self.put(&text).map(|()| length)

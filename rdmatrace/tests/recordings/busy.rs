@@ -1,6 +1,6 @@
 //! A made-up run of busy QPs, seeded, for the tests and the benchmark of recordings.
 //!
-//! Each QP has a CQ of its own and 1,000 to 10,000 requests a second, which swing by a fifth from frame to frame.
+//! Each QP has 1,000 to 10,000 requests a second, which swing by a fifth from frame to frame.
 //! It sends small messages of any size, writes and reads blocks, and receives. Every other QP signals one request in
 //! 16. Latencies are log-normal, with a 99th percentile of 2.5 times the median, and each bucket has Poisson noise.
 
@@ -55,6 +55,8 @@ pub struct Busy {
     pub draft: Draft,
     pub ia: Id,
     pub random: Random,
+    /// How many QPs share a CQ.
+    pub qps_per_cq: usize,
     qps: Vec<Qp>,
     published: World,
 }
@@ -87,8 +89,15 @@ impl Busy {
         let started_unix_ns = 1_800_000_000 * SECOND_NS;
         let origin =
             Origin { host: host.to_owned(), started_unix_ns, interval_ns: SECOND_NS, ..Origin::default() };
-        let mut busy =
-            Self { origin, draft, ia, random: Random(seed), qps: Vec::new(), published: World::default() };
+        let mut busy = Self {
+            origin,
+            draft,
+            ia,
+            random: Random(seed),
+            qps_per_cq: 1,
+            qps: Vec::new(),
+            published: World::default(),
+        };
         for number in 0..qps {
             busy.add_qp(256 + number, QpSettings::default());
         }
@@ -96,8 +105,10 @@ impl Busy {
     }
 
     pub fn add_qp(&mut self, qp_num: u32, settings: QpSettings) -> Id {
+        let shared =
+            self.qps.last().filter(|_| !self.qps.len().is_multiple_of(self.qps_per_cq)).map(|qp| qp.evd);
         let Self { draft, random, ia, .. } = self;
-        let (ia, evd) = (*ia, draft.new_id());
+        let (ia, evd) = (*ia, shared.unwrap_or_else(|| draft.new_id()));
         let life = Life { created_ns: Some(draft.world.time_ns), destroyed_ns: None };
         draft
             .world
