@@ -11,11 +11,16 @@ mod bpftrace;
 mod dashboard;
 mod generator;
 mod loops;
+mod recording;
 
 type Section = (&'static str, fn(&Test));
 
-const SECTIONS: &[Section] =
-    &[("loops", loops::run), ("generator", generator::run), ("dashboard", dashboard::run)];
+const SECTIONS: &[Section] = &[
+    ("loops", loops::run),
+    ("recording", recording::run),
+    ("generator", generator::run),
+    ("dashboard", dashboard::run),
+];
 
 fn main() -> ExitCode {
     let wanted: Vec<String> = std::env::args().skip(1).collect();

@@ -131,3 +131,9 @@ pub fn assert_traffic(whose: &str, counters: &Value, expected: &Counts<'_>) {
         );
     }
 }
+
+/// The JSON in a file that is not a report, such as a ledger.
+#[track_caller]
+pub fn read_json(path: impl AsRef<std::path::Path>) -> Value {
+    serde_json::from_slice(&std::fs::read(path).expect("the file exists")).expect("the file is JSON")
+}

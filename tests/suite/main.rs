@@ -14,7 +14,9 @@ mod leaving;
 mod middleware;
 mod passive;
 mod programs;
+mod recordings;
 mod refusals;
+mod serve;
 mod sim;
 mod stat;
 mod targets;
@@ -37,5 +39,7 @@ fn main() -> ExitCode {
     suite.area("control", control::register);
     suite.area("middleware", middleware::register);
     suite.area("udapl", udapl::register);
+    suite.area("recordings", recordings::register);
+    suite.area("serve", serve::register);
     suite.main()
 }

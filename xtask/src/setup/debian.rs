@@ -35,6 +35,10 @@ pub const TESTS: &[Package] = &[
     ("perftest", "ib_write_bw"),
     ("ibverbs-utils", "ibv_rc_pingpong"),
     ("rdmacm-utils", "rping"),
+    ("prometheus", "promtool"),
+    ("curl", "curl"),
+    ("jq", "jq"),
+    ("zstd", "zstd"),
     ("ibsim-utils", "ibsim"),
     ("dapl2-utils", "dtestx"),
     ("libdapl-dev", "/usr/include/dat2/dat_ib_extensions.h"),
@@ -43,7 +47,19 @@ pub const TESTS: &[Package] = &[
 ];
 
 /// The programs that the benchmarks run.
-pub const BENCH: &[Package] = &[("bpftrace", "bpftrace"), ("perftest", "ib_write_bw")];
+pub const BENCH: &[Package] =
+    &[("bpftrace", "bpftrace"), ("time", "/usr/bin/time"), ("perftest", "ib_write_bw")];
+
+/// Installs its arguments. Debian would start Prometheus on every interface, now and at each boot.
+const INSTALL: &str = r#"
+    policy=/usr/sbin/policy-rc.d
+    if [ ! -e $policy ]; then
+        trap 'rm $policy' EXIT; trap 'exit 1' HUP INT TERM
+        printf '#!/bin/sh\nexit 101\n' >$policy; chmod +x $policy
+    fi
+    DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends "$@"
+    case " $* " in *" prometheus "*) update-rc.d prometheus disable || true;; esac
+"#;
 
 /// Installs the packages of `groups` that are missing. Without apt, lists them.
 pub fn install(sh: &Shell, groups: &[&[Package]]) -> Result<()> {
@@ -68,16 +84,7 @@ pub fn install(sh: &Shell, groups: &[&[Package]]) -> Result<()> {
     if !missing.is_empty() {
         eprintln!("xtask: installing Debian packages: {}", missing.join(" "));
         update_lists(sh)?;
-        as_root(sh, "env")?
-            .args([
-                "DEBIAN_FRONTEND=noninteractive",
-                "apt-get",
-                "install",
-                "--yes",
-                "--no-install-recommends",
-            ])
-            .args(missing)
-            .run()?;
+        as_root(sh, "sh")?.args(["-ec", INSTALL, "sh"]).args(missing).run()?;
     }
     Ok(())
 }
