@@ -20,10 +20,9 @@ const FOREGROUND: &str = "#d8dee6";
 
 /// The guest's part: mixed traffic, and a peer that is lost meanwhile. `script` lends the dashboard a terminal.
 const SCRIPT: &str = r#"
-rdmatrace-gen --wait-before-setup /run/counting --qps 3 --rate 300 --size 64-64KiB --events \
-    --fault peer-lost --fault-after 20s >/dev/null &
-TERM=xterm-256color NO_COLOR= script --quiet --log-out "$OUT/screen" --command \
-    "stty cols $1 rows $2; rdmatrace --pid $! --ready-file /run/counting --interval 500ms --duration 32s" </dev/null >/dev/null
+traffic='rdmatrace-gen --qps 3 --rate 300 --size 64-64KiB --events --fault peer-lost --fault-after 20s'
+TERM=xterm-256color NO_COLOR= script --quiet --log-out "$OUT/screen" \
+    --command "stty cols $1 rows $2; rdmatrace --interval 500ms --duration 36s -- $traffic" </dev/null >/dev/null
 "#;
 
 /// Runs the dashboard in the virtual machine, and draws its last frame.

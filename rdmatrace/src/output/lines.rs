@@ -194,8 +194,13 @@ impl Lines {
 
 fn write_levels(out: &mut impl Write, ia: &IaReport) -> io::Result<()> {
     let range = |range: Option<(u64, u64)>, high_water| {
-        let range = or_dash(range, |(least, greatest)| format!("{least}..{greatest}"));
-        format!("{range}^{}", exact(ia.totals.get(high_water)))
+        let high_water = exact(ia.totals.get(high_water));
+        match range {
+            None if high_water == human::UNKNOWN => high_water,
+            _ => {
+                format!("{}^{high_water}", or_dash(range, |(least, greatest)| format!("{least}..{greatest}")))
+            }
+        }
     };
     let verdict = |check: Option<bool>| or_dash(check, |good| if good { "good" } else { "BAD" }.to_owned());
     write!(

@@ -76,7 +76,7 @@ impl fmt::Display for Cell {
             Self::Amount(value) => human::count(value),
             Self::Bytes(value) => human::bytes(value),
             Self::Bandwidth(bytes_per_s) => human::bandwidth(bytes_per_s),
-            Self::PacketRate(rate) => format!("{} p/s", human::count(rate)),
+            Self::PacketRate(rate) => format!("{} pkt/s", human::count(rate)),
             Self::Moment(ns) => human::moment(ns),
             Self::Duration(ns) => human::duration(ns),
             Self::Share(share) => human::percent(share),

@@ -14,7 +14,7 @@ use crate::model::*;
 /// What to do when tracing costs much.
 pub const CHEAPER_ENGINES: &str = "--engine inline costs far less, and --engine passive nothing";
 
-const WIDTH: usize = 100;
+const WIDTH: usize = 80;
 /// The most rows in a table of EPs or EVDs.
 const ROWS_SHOWN: usize = 32;
 /// The most findings of one kind that are written out.

@@ -10,7 +10,6 @@ use crate::model::{Histogram, Id};
 use crate::output::human::{self, or_dash};
 
 const RISING: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
-const WIDENING: [&str; 8] = ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"];
 /// The top of a chart, as a multiple of its peak.
 const HEADROOM: f64 = 1.15;
 /// The most bars in a histogram. Beyond that, neighbours merge.
@@ -72,8 +71,7 @@ pub fn histogram(histogram: &Histogram, scale: Scale, show: fn(u64) -> String, w
     let tallest = bars.iter().map(|(_, count)| *count).fold(1.0, f64::max);
     let room = width.saturating_sub(17);
     let bar = |(index, count): (u8, f64)| {
-        let eighths = (count / tallest * (room * 8) as f64).ceil() as usize;
-        let bar = "█".repeat(eighths / 8) + WIDENING[eighths % 8];
+        let bar = "▆".repeat((count / tallest * room as f64).ceil() as usize);
         Line::from(vec![
             span(format!("≥{:>9} ", show(*scale.range(index.into()).start())), theme::FAINT),
             span(format!("{bar:room$}"), theme::ACCENT),

@@ -158,11 +158,11 @@ pub static IAS: Kind<IaReport> = Kind {
             Column::amounts("MEMORY", |row| {
                 Cell::of(row.it.counters.get(IaCounter::MrLiveBytes), Cell::Bytes)
             }),
-            Rank(5),
+            Rank(7),
         ),
         slot(Column::amounts("TX", |row| tx(row, &row.it.recent_totals, row.it.recent_packets)), Always),
         slot(Column::amounts("RX", |row| rx(row, &row.it.recent_totals, row.it.recent_packets)), Always),
-        slot(Column::amounts("POST/s", |row| row.rate(row.it.recent_totals.posts())), Rank(6)),
+        slot(Column::amounts("POST/s", |row| row.rate(row.it.recent_totals.posts())), Rank(7)),
         slot(
             Column::amounts("POLL/s", |row| row.rate(row.it.recent_evd_totals.get(EvdCounter::Polls))),
             Rank(8),

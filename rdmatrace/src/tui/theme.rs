@@ -10,7 +10,7 @@ pub const FAINT: Style = Style::new().fg(Color::Indexed(244));
 pub const ACCENT: Style = Style::new().fg(Color::Indexed(32));
 pub const KEY: Style = ACCENT.bold();
 pub const SELECTED: Style = ACCENT.reversed().bold();
-pub const GOOD: Style = Style::new().fg(Color::Indexed(28));
+pub const GOOD: Style = Style::new().fg(Color::Indexed(35));
 pub const WARNING: Style = Style::new().fg(Color::Indexed(172));
 pub const ERROR: Style = Style::new().fg(Color::Indexed(167));
 /// What leaves, and what arrives.

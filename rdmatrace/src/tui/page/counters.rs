@@ -10,6 +10,9 @@ use crate::tui::theme;
 /// The greatest total that is written in full.
 const EXACT_UP_TO: u64 = 99_999_999;
 
+/// The titles for an object that has one list of counters.
+pub const TITLES: [&str; 2] = ["Counters", "More counters"];
+
 fn count(value: u64) -> String {
     if value <= EXACT_UP_TO { value.to_string() } else { human::count(value as f64) }
 }
@@ -25,14 +28,14 @@ fn list(title: &str, mut rows: Vec<(bool, &str, String, String)>, width: usize) 
     title.into_iter().chain(rows.into_iter().map(row)).collect()
 }
 
-/// Every counter of one object.
+/// Every counter of one object: under one title those that have moved, and under the other the rest.
 pub fn of<C: Counter, const N: usize>(
-    title: &str,
+    titles: [&str; 2],
     report: &Report,
     totals: &Values<C, N>,
     recent: &Values<C, N>,
     width: usize,
-) -> Block {
+) -> [Block; 2] {
     let row = |(counter, total): (C, Option<u64>)| {
         let definition = counter.definition();
         let rate = report.rate(recent.get(counter));
@@ -47,7 +50,9 @@ pub fn of<C: Counter, const N: usize>(
             if definition.class == Class::Counter { rate } else { String::new() },
         )
     };
-    list(title, totals.iter().map(row).collect(), width)
+    let (moved, rest): (Vec<_>, Vec<_>) = totals.iter().map(row).partition(|(moved, ..)| *moved);
+    let rest_title = titles[usize::from(!moved.is_empty())];
+    [list(titles[0], moved, width), list(rest_title, rest, width)]
 }
 
 /// A port's link, diagnostic and CM counters, as their gains over the window.

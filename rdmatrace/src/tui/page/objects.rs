@@ -14,6 +14,7 @@ use crate::tui::layout::{Block, Columns, Line, heading, line, span};
 use crate::tui::theme;
 
 const CHART_LINES: usize = 3;
+const SRQS_SHOWN: usize = 16;
 const EVENTS_SHOWN: usize = 10;
 /// The least width of a block.
 const BLOCK_WIDTH: usize = 39;
@@ -116,7 +117,7 @@ pub fn ep(row: &Row<EpReport>, scene: &Scene, width: usize) -> Block {
     let mut blocks = vec![connection];
     blocks.extend(histograms(it, columns.width));
     blocks.extend([sizes(it, columns.width), queues(row, columns.width), limits]);
-    blocks.push(counters::of("Counters", row.report, &it.counters, &it.recent, columns.width));
+    blocks.extend(counters::of(counters::TITLES, row.report, &it.counters, &it.recent, columns.width));
     let name = format!("QP {}  {} {}", it.ep.qp_num, it.ep.kind, (columns::ep::STATE.cell)(row));
     Page::new(scene, it.ep.id, name, width).finish(row, columns.flow(blocks))
 }
@@ -131,21 +132,25 @@ pub fn ia(row: &Row<IaReport>, scene: &Scene, width: usize) -> Block {
         ("send windows", range(it.send_windows)),
         ("recv depths", range(it.recv_depths)),
     ];
-    let mut blocks = vec![
-        counters::of("Own counters", row.report, &it.counters, &it.recent, columns.width),
-        settings::list("Adapter", &facts, columns.width),
-        counters::of("All its EPs", row.report, &it.totals, &it.recent_totals, columns.width),
-        counters::of("All its EVDs", row.report, &it.evd_totals, &it.recent_evd_totals, columns.width),
+    let (report, each) = (row.report, columns.width);
+    let mut lists = vec![
+        counters::of(["Own counters", "More of its own"], report, &it.counters, &it.recent, each),
+        counters::of(["All its EPs", "More of its EPs"], report, &it.totals, &it.recent_totals, each),
+        counters::of(
+            ["All its EVDs", "More of its EVDs"],
+            report,
+            &it.evd_totals,
+            &it.recent_evd_totals,
+            each,
+        ),
     ];
-    for srq in it.srqs.iter().filter(|srq| srq.life.destroyed_ns.is_none()).take(16) {
-        blocks.push(counters::of(
-            &format!("SRQ {}", srq.number),
-            row.report,
-            &srq.counters,
-            &srq.recent,
-            columns.width,
-        ));
+    for srq in it.srqs.iter().filter(|srq| srq.life.destroyed_ns.is_none()).take(SRQS_SHOWN) {
+        let titles = [format!("SRQ {}", srq.number), format!("More of SRQ {}", srq.number)];
+        lists.push(counters::of([&titles[0], &titles[1]], report, &srq.counters, &srq.recent, each));
     }
+    let (moved, rest): (Vec<Block>, Vec<Block>) =
+        lists.into_iter().map(|[moved, rest]| (moved, rest)).unzip();
+    let blocks = moved.into_iter().chain([settings::list("Adapter", &facts, each)]).chain(rest);
     Page::new(scene, it.id, "IA".to_owned(), width).finish(row, columns.flow(blocks))
 }
 
@@ -164,10 +169,8 @@ pub fn evd(row: &Row<EvdReport>, scene: &Scene, width: usize) -> Block {
         ("created", settings::life(it.life)),
         ("QPs", (!named.is_empty()).then(|| named.join(" "))),
     ];
-    let blocks = [
-        counters::of("Counters", row.report, &it.counters, &it.recent, columns.width),
-        settings::list("Queue", &facts, columns.width),
-    ];
+    let [moved, rest] = counters::of(counters::TITLES, row.report, &it.counters, &it.recent, columns.width);
+    let blocks = [moved, settings::list("Queue", &facts, columns.width), rest];
     let page = Page::new(scene, it.id, format!("CQ {}", it.number), width);
     Page { charts: ["Polls", "Completions"], ..page }.finish(row, columns.flow(blocks))
 }

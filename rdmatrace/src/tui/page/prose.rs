@@ -22,7 +22,7 @@ const LEGEND: [(&str, &str); 9] = [
     ("EP", "A queue pair; its peer is an address and a #QP"),
     ("EVD", "A completion queue"),
     ("TX RX", "Payload: sends and writes out, receives and reads in"),
-    ("p/s", "Packets a second, where no visible call explains the traffic"),
+    ("pkt/s", "Packets a second, where no visible call explains the traffic"),
     ("WINDOW", "Requests not yet retired, against the queue's size"),
     ("P99", "From post to polled completion, of the QP's commonest operation"),
     ("✗ ! i", "An error, a warning or a note among the findings"),
