@@ -65,8 +65,39 @@ pub struct Point {
     pub value: u64,
 }
 
-/// The bit of a cookie that marks an instruction which the kernel must single-step.
-pub const STEPPED: u64 = 1 << 16;
+/// What a probe knows of the instruction that it is on. It travels as one word.
+#[derive(Clone, Copy)]
+pub struct Cookie {
+    /// Of the [`crate::functions::Function`].
+    pub code: u16,
+    /// Whether the kernel must single-step the instruction.
+    pub stepped: u16,
+    /// Unless zero: the call counts only if its first argument has a pointer to the function at this offset.
+    pub slot: u16,
+    /// Of the instruction, from the start of the function.
+    pub offset: u16,
+}
+
+impl From<u64> for Cookie {
+    #[inline(always)]
+    fn from(word: u64) -> Self {
+        Self {
+            code: word as u16,
+            stepped: (word >> 16) as u16,
+            slot: (word >> 32) as u16,
+            offset: (word >> 48) as u16,
+        }
+    }
+}
+
+impl From<Cookie> for u64 {
+    fn from(Cookie { code, stepped, slot, offset }: Cookie) -> Self {
+        [offset, slot, stepped, code].into_iter().fold(0, |word, part| word << 16 | Self::from(part))
+    }
+}
+
+/// How every thunk of the inline engine starts: `endbr64`, and a `lea r9` without its distance.
+pub const THUNK_START: [u8; 7] = [0xf3, 0x0f, 0x1e, 0xfa, 0x4c, 0x8d, 0x0d];
 
 /// A control call that has returned, or a queue that was first seen in use.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]

@@ -2,7 +2,7 @@
 
 use zerocopy::TryFromBytes;
 
-use crate::verbs::opcode;
+use crate::verbs::{CONTEXT_CREATE_QP_EX, opcode};
 
 /// What a watched function does. From `Open` on, it is a control call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, TryFromBytes)]
@@ -75,6 +75,17 @@ pub enum Field {
     ByteLen,
     QpNum,
     Flags,
+}
+
+impl Field {
+    /// The offset in an `ibv_cq_ex` of the pointer to the function that reads it.
+    pub const fn offset(self) -> u64 {
+        [168, 176, 184, 200, 216][self as usize]
+    }
+
+    const fn slot(self) -> (i64, Function) {
+        (self.offset() as i64, Role::ReadField.with(self as u8))
+    }
 }
 
 /// The ways to register memory, which differ in their arguments.
@@ -192,7 +203,7 @@ pub const CONTEXT: Pointers = Pointers {
         (64, Role::AllocMw.with(0)),
         (80, Role::FreeMw.with(0)),
         (-40, Role::CreateSrq.with(1)),
-        (-56, Role::CreateQp.with(1)),
+        (CONTEXT_CREATE_QP_EX, Role::CreateQp.with(1)),
         (-120, Role::CreateCq.with(1)),
     ],
 };
@@ -231,11 +242,11 @@ pub const CQ_EX: Pointers = Pointers {
     slots: &[
         (144, Role::StartPoll.with(0)),
         (152, Role::NextPoll.with(0)),
-        (168, Role::ReadField.with(Field::Opcode as u8)),
-        (176, Role::ReadField.with(Field::VendorError as u8)),
-        (184, Role::ReadField.with(Field::ByteLen as u8)),
-        (200, Role::ReadField.with(Field::QpNum as u8)),
-        (216, Role::ReadField.with(Field::Flags as u8)),
+        Field::Opcode.slot(),
+        Field::VendorError.slot(),
+        Field::ByteLen.slot(),
+        Field::QpNum.slot(),
+        Field::Flags.slot(),
     ],
 };
 

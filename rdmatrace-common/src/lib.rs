@@ -8,6 +8,8 @@ pub mod calls;
 pub mod catalogue;
 pub mod count;
 pub mod functions;
+#[cfg(target_arch = "x86_64")]
+pub mod inline;
 pub mod kernel;
 pub mod request;
 pub mod tables;

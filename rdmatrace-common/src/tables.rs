@@ -265,9 +265,8 @@ pub struct Cq {
     pub context: Word,
     /// By [`EvdCounter`]. The tracer derives the totals that are sums of others.
     pub cells: [Word; EvdCounter::COUNT],
-    /// Whether it can be polled with ibv_start_poll.
-    pub extended: Word,
-    /// Whether it may hold completions that nobody claimed, or that were polled without their claim being taken.
+    /// Whether claims are needless here, or unsound: it may hold completions that nobody claimed, or whose claim
+    /// was left behind.
     pub claims_void: Word,
     /// The number of its QPs in the high half and the sum of their numbers in the low one, where `counted` is set.
     pub qps: Word,

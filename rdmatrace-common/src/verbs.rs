@@ -83,6 +83,10 @@ pub const QP_EX_REQUEST: u64 = 168;
 pub const CQ_EX_COMPLETION: u64 = 128;
 /// `ibv_device.name`, of 64 bytes.
 pub const DEVICE_NAME: u64 = 24;
+/// `verbs_context.priv`, from the `ibv_context` that ends that struct.
+pub const CONTEXT_PRIVATE: i64 = -112;
+/// `verbs_context.create_qp_ex`, likewise.
+pub const CONTEXT_CREATE_QP_EX: i64 = -56;
 /// `ibv_context.cmd_fd`.
 pub const CONTEXT_CMD_FD: u64 = 264;
 /// `ibv_context.abi_compat`, which is all ones in a context with extended verbs.

@@ -1,6 +1,8 @@
 //! The cell that all shared tables are made of.
 
 use core::cell::UnsafeCell;
+#[cfg(not(target_arch = "bpf"))]
+use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use zerocopy::{FromBytes, IntoBytes, KnownLayout};
 
@@ -46,5 +48,27 @@ impl Word {
     #[inline(always)]
     pub fn as_ptr(&self) -> *mut u64 {
         self.0.get()
+    }
+}
+
+/// In BPF, these are intrinsics that only an unstable compiler has.
+#[cfg(not(target_arch = "bpf"))]
+impl Word {
+    #[inline(always)]
+    fn atomic(&self) -> &AtomicU64 {
+        // SAFETY: a word is aligned, and whoever changes it meanwhile does so with one instruction.
+        unsafe { AtomicU64::from_ptr(self.as_ptr()) }
+    }
+
+    /// Adds to it in one step, and returns what it held.
+    #[inline(always)]
+    pub fn fetch_add(&self, amount: u64) -> u64 {
+        self.atomic().fetch_add(amount, SeqCst)
+    }
+
+    /// Sets it to `new` if it holds `old`, in one step, and tells whether it did.
+    #[inline(always)]
+    pub fn compare_and_set(&self, old: u64, new: u64) -> bool {
+        self.atomic().compare_exchange(old, new, SeqCst, SeqCst).is_ok()
     }
 }

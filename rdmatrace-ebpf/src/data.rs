@@ -4,10 +4,8 @@
 
 use rdmatrace_common::calls::Thread;
 use rdmatrace_common::catalogue::EvdCounter;
-use rdmatrace_common::count::post::{self, Data};
-use rdmatrace_common::count::{Engine, extended, poll};
+use rdmatrace_common::count::{Engine, extended, poll, post};
 use rdmatrace_common::functions::{Function, Role};
-use rdmatrace_common::verbs::Sge;
 
 use crate::engine::Probe;
 use crate::{slots, thread};
@@ -84,14 +82,7 @@ fn build(thread: &mut Thread, opcode: u8) {
 fn set_data(thread: &mut Thread, role: Role, detail: u8) {
     let Some(qp) = slots::qp_at(thread, false) else { return };
     let [address, second, third, fourth, ..] = thread.call.arguments;
-    let set = |data, inline| post::set_data(Probe::UNTIMED, qp, address, data, inline);
-    match role {
-        Role::WrSetSge => {
-            set(Data::One(Sge { lkey: second as u32, addr: third, length: fourth as u32 }), false)
-        }
-        Role::WrSetInline => set(Data::One(Sge { lkey: 0, addr: second, length: third as u32 }), true),
-        _ => set(Data::List { count: second, address: third }, detail == 1),
-    }
+    post::set_data(Probe::UNTIMED, qp, (role as u8, detail), [address, second, third, fourth]);
 }
 
 #[inline(never)]
@@ -149,7 +140,8 @@ fn polled_one(thread: &mut Thread, role: Role, field: u8, result: i32) {
     let Some(cq) = slots::cq_at(thread, thread.call.arguments[0]) else { return };
     if role == Role::ReadField {
         extended::learn(cq, field.into(), result as u32);
-    } else if !extended::polled(Probe::UNTIMED, cq, role == Role::StartPoll, result) {
+    } else if !extended::polled(Probe::UNTIMED, cq, thread.call.arguments[0], role == Role::StartPoll, result)
+    {
         return;
     }
     extended::settle(Probe::now(), cq);

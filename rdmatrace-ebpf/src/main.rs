@@ -18,9 +18,11 @@ use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::bpf_get_attach_cookie;
 use aya_ebpf::macros::{uprobe, uretprobe};
 use aya_ebpf::programs::{ProbeContext, RetProbeContext};
-use rdmatrace_common::calls::{Point, STEPPED};
+use rdmatrace_common::calls::{Cookie, Point, THUNK_START};
+use rdmatrace_common::count::Engine;
 use rdmatrace_common::functions::{Function, Role};
 
+use crate::engine::Probe;
 use crate::maps::{POINTS, settings};
 use crate::thread::Current;
 
@@ -46,12 +48,13 @@ fn enter(registers: &pt_regs) -> Option<()> {
         // An address that is not listed means that libraries have moved, which is what the loader's probe reports.
         maps::get(&POINTS, &Point { pid: pid.into(), value: registers.rip }).map_or(0, |cookie| *cookie)
     };
-    let function = Function::from_code(cookie as u16)?;
-    *if cookie & STEPPED == 0 { &mut thread.traps[0] } else { &mut thread.traps[1] } += 1;
+    let cookie = Cookie::from(cookie);
+    let function = Function::from_code(cookie.code)?;
+    *if cookie.stepped == 0 { &mut thread.traps[0] } else { &mut thread.traps[1] } += 1;
     if function.role == Role::Loader {
         return control::loader(thread, registers.rip);
     }
-    if thread::is_nested(thread, registers.rsp) {
+    if thread::is_nested(thread, registers.rsp) || (cookie.slot != 0 && !is_as_foreseen(registers, cookie)) {
         return None;
     }
     thread.stack = 0;
@@ -67,6 +70,14 @@ fn enter(registers: &pt_regs) -> Option<()> {
         thread.stack = registers.rsp;
     }
     None
+}
+
+/// Whether the first argument points to the function that was hit, or to another tracer's wrapper in its place.
+#[inline(always)]
+fn is_as_foreseen(registers: &pt_regs, cookie: Cookie) -> bool {
+    const THUNK: u32 = u32::from_le_bytes([THUNK_START[3], THUNK_START[4], THUNK_START[5], THUNK_START[6]]);
+    let pointer = Probe::UNTIMED.read::<u64>(registers.rdi + u64::from(cookie.slot)).unwrap_or(0);
+    pointer + u64::from(cookie.offset) == registers.rip || Probe::UNTIMED.read(pointer + 3) == Some(THUNK)
 }
 
 #[inline(always)]

@@ -83,9 +83,7 @@ pub fn qp_at<'a>(thread: &mut Thread, srq: bool) -> Option<&'a Qp> {
 #[inline(always)]
 pub fn qp_numbered<'a>(cq: &Cq, qp_num: u32) -> Option<&'a Qp> {
     let key = Key { address: cq.context.get(), number: qp_num, pid: cq.identity.key().pid };
-    // On a CQ that we saw created, an unknown QP is a destroyed one that left completions behind.
-    find(&QPS, &key)
-        .or_else(|| (cq.identity.late.is_set() && qp_num < Key::CQ).then(|| adopt_qp(&key, 0, 0))?)
+    find(&QPS, &key).or_else(|| life::may_adopt(cq, qp_num).then(|| adopt_qp(&key, 0, 0))?)
 }
 
 /// The slot of the `ibv_cq` at `address`.

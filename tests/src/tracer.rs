@@ -10,7 +10,7 @@ use crate::{Cmd, Ended, Process, Report, Signal, Test, cmd};
 pub struct Engine(pub &'static str);
 
 /// The engines that count every call. Each exactness test and benchmark runs under all of them.
-pub const ENGINES: &[Engine] = &[Engine("probe")];
+pub const ENGINES: &[Engine] = &[Engine("probe"), Engine("inline")];
 
 impl Engine {
     /// `rdmatrace stat` with this engine: the usual first argument of `launch` and `attach`.

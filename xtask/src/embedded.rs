@@ -26,7 +26,8 @@ pub struct Object {
 }
 
 /// Every embedded object.
-pub const OBJECTS: &[Object] = &[PROBES, Object { artifact: "kernel", file: "kernel.bpf.o", ..PROBES }];
+pub const OBJECTS: &[Object] =
+    &[PROBES, Object { artifact: "kernel", file: "kernel.bpf.o", ..PROBES }, WRAPPERS];
 
 const PROBES: Object = Object {
     package: "rdmatrace-ebpf",
@@ -36,6 +37,21 @@ const PROBES: Object = Object {
     rustflags: &["--cfg=bpf_target_arch=\"x86_64\"", "-Ctarget-cpu=v3", "-Cdebuginfo=2", "-Clink-arg=--btf"],
     artifact: "rdmatrace-ebpf",
     file: "probes.bpf.o",
+};
+
+const WRAPPERS: Object = Object {
+    package: "rdmatrace-inline",
+    sources: &["rdmatrace/inline", "rdmatrace-common"],
+    target: "x86_64-unknown-linux-gnu",
+    // With no undefined symbol allowed, code that needs libc or can panic does not link.
+    rustflags: &[
+        "-Cpanic=abort",
+        "-Clink-arg=-nostdlib",
+        "-Clink-arg=-nostartfiles",
+        "-Clink-arg=-Wl,--no-undefined,--entry=resolve,--strip-all",
+    ],
+    artifact: "librdmatrace_inline.so",
+    file: "wrappers.so",
 };
 
 /// The one target that rustup ships no `core` and no linker for.
@@ -67,6 +83,13 @@ impl Object {
                 .env("RUSTC_BOOTSTRAP", "1")
                 .env("__CARGO_TESTS_ONLY_SRC_ROOT", &library);
             remapped.push((library, "library"));
+        } else {
+            cargo = cargo.args([
+                "--config",
+                "profile.release.lto=true",
+                "--config",
+                "profile.release.codegen-units=1",
+            ]);
         }
         flags
             .extend(remapped.iter().map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display())));

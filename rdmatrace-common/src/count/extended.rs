@@ -11,9 +11,11 @@ use crate::verbs::{self, CqExCompletion};
 
 const ENOENT: i32 = 2;
 
-/// ibv_start_poll, if `first`, or else ibv_next_poll has returned `result`. Tells whether there is a completion.
+/// ibv_start_poll, if `first`, or else ibv_next_poll has returned `result` for the CQ at `address`.
+///
+/// Tells whether there is a completion.
 #[inline(always)]
-pub fn polled<E: Engine>(engine: E, cq: &Cq, first: bool, result: i32) -> bool {
+pub fn polled<E: Engine>(engine: E, cq: &Cq, address: u64, first: bool, result: i32) -> bool {
     match result {
         _ if !first => {}
         0 => poll::count(engine, cq, EvdCounter::PollsFound, 1),
@@ -25,8 +27,7 @@ pub fn polled<E: Engine>(engine: E, cq: &Cq, first: bool, result: i32) -> bool {
     }
     poll::count(engine, cq, EvdCounter::Completions, 1);
     give_up(engine, cq);
-    let Some(completion) = engine.read::<CqExCompletion>(cq.identity.address.get() + verbs::CQ_EX_COMPLETION)
-    else {
+    let Some(completion) = engine.read::<CqExCompletion>(address + verbs::CQ_EX_COMPLETION) else {
         engine.add_shared(&engine.shared().unread_calls, 1);
         return false;
     };

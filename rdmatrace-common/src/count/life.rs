@@ -2,17 +2,18 @@
 
 use super::Engine;
 use crate::catalogue::EpCounter;
-use crate::tables::{Cq, Qp, matching, signaling};
+use crate::tables::{Cq, Key, Qp, matching, signaling};
 use crate::verbs::{self, QpInitAttr};
 
 /// A CQ of `context` was created, or first seen in use if its identity says that it is late.
+///
+/// It `needs_claims` if it can be polled with ibv_start_poll, and nothing else will tell a completion's QP.
 #[inline(always)]
-pub fn cq_began(cq: &Cq, context: u64, extended: bool) {
+pub fn cq_began(cq: &Cq, context: u64, needs_claims: bool) {
     let late = cq.identity.late.is_set();
     cq.context.set(context);
-    cq.extended.set(extended.into());
     cq.counted.set((!late).into());
-    cq.claims_void.set(late.into());
+    cq.claims_void.set((late || !needs_claims).into());
 }
 
 /// `qp` has the CQs at the addresses `cqs`, and may complete receives that are `unseen`.
@@ -26,6 +27,14 @@ pub fn qp_began(qp: &Qp, cqs: [u64; 2], unseen: bool, busy: bool) {
     if busy {
         qp.matching.set(matching::UNSURE);
     }
+}
+
+/// Whether an unknown QP that a completion on `cq` names is one from before we watched.
+///
+/// On a CQ that we saw created, it is a destroyed one that left completions behind.
+#[inline(always)]
+pub fn may_adopt(cq: &Cq, qp_num: u32) -> bool {
+    cq.identity.late.is_set() && qp_num < Key::CQ
 }
 
 /// `qp` was created with `attr`, as the provider left it.
@@ -45,8 +54,7 @@ pub fn membership(object: &verbs::Qp) -> u64 {
 #[inline(always)]
 pub fn qp_joined<E: Engine>(engine: E, cq: &Cq, qp: &Qp, object: &verbs::Qp) {
     engine.add_shared(&cq.qps, membership(object));
-    let (address, id) =
-        (cq.identity.address.get(), if cq.extended.is_set() { cq.identity.id.get() } else { 0 });
+    let (address, id) = (cq.identity.address.get(), cq.identity.id.get());
     // Nobody claims the receives of an SRQ.
     if object.recv_cq == address && object.srq != 0 {
         cq.claims_void.set(1);

@@ -6,6 +6,7 @@ use super::claims::{self, Owner};
 use super::tally::Batch;
 use super::{Engine, ring};
 use crate::catalogue::EpCounter::*;
+use crate::functions::Role;
 use crate::request::{Request, Shape};
 use crate::tables::{Qp, Refusal, cell, matching, signaling};
 use crate::verbs::{self, RecvWr, SendWr, Sge, opcode};
@@ -240,36 +241,35 @@ fn open<E: Engine>(engine: E, qp: &Qp, address: u64, code: u8, rkey: u32, remote
     });
 }
 
-/// The data that an ibv_wr_set_* call gives.
-#[derive(Clone, Copy)]
-pub enum Data {
-    One(Sge),
-    List { address: u64, count: u64 },
-}
-
-/// An ibv_wr_set_* call gives the open request its data.
+/// An ibv_wr_set_* call, with that role and detail and these arguments, gives the open request its data.
 #[inline(always)]
-pub fn set_data<E: Engine>(engine: E, qp: &Qp, address: u64, data: Data, inline: bool) {
+pub fn set_data<E: Engine>(
+    engine: E,
+    qp: &Qp,
+    (role, detail): (u8, u8),
+    [address, second, third, fourth]: [u64; 4],
+) {
     // A vendor's own builder is not watched, but the setter that follows it is.
     if !qp.open.shape.is_set() {
         open(engine, qp, address, opcode::DRIVER, 0, 0);
     }
-    let mut request = qp.open.get();
-    request.shape.0 |= if inline { Shape::INLINE } else { 0 };
-    match data {
-        Data::One(sge) => {
-            request.address = sge.addr;
-            request.keys |= u64::from(sge.lkey);
-            request.shape = request.shape.with_data(sge.length.into(), 1);
-        }
-        Data::List { address, count } => {
-            // Inline data is copied, so it may come in more pieces than the QP has SGEs.
-            if !gather(engine, &mut request, address, count, if inline { 0 } else { qp.max_sges.get() }) {
-                qp.staged.add(cell::UNREAD, 1);
-            }
-        }
+    let inline = role == Role::WrSetInline as u8 || detail == 1;
+    let mut request = Request {
+        shape: Shape(qp.open.shape.get() | if inline { Shape::INLINE } else { 0 }),
+        ..Request::default()
+    };
+    if role == Role::WrSetSge as u8 {
+        (request.address, request.keys) = (third, second & 0xffff_ffff);
+        request.shape = request.shape.with_data(fourth & 0xffff_ffff, 1);
+    } else if role == Role::WrSetInline as u8 {
+        (request.address, request.shape) = (second, request.shape.with_data(third, 1));
+    } else if !gather(engine, &mut request, third, second, if inline { 0 } else { qp.max_sges.get() }) {
+        // Inline data is copied, so it may come in more pieces than the QP has SGEs.
+        qp.staged.add(cell::UNREAD, 1);
     }
-    qp.open.set(&request);
+    qp.open.address.set(request.address);
+    qp.open.keys.set(qp.open.keys.get() | request.keys);
+    qp.open.shape.set(request.shape.0);
 }
 
 /// ibv_wr_complete or ibv_wr_abort begins. The batch leaves the QP, where another thread may soon build the next.

@@ -36,6 +36,17 @@ pub struct Batch {
 unsafe impl Sync for Batch {}
 
 impl Batch {
+    /// An empty batch in `room`.
+    #[inline(always)]
+    pub fn empty_in(room: &mut MaybeUninit<Self>) -> &Self {
+        // SAFETY: every field is a cell, and none is read before it is written: see `len` and `used`.
+        let batch = unsafe { &*room.as_ptr() };
+        batch.clear();
+        batch.first.set(0);
+        batch.suspect.set(&Request::default());
+        batch
+    }
+
     /// Empties it.
     #[inline(always)]
     pub fn clear(&self) {

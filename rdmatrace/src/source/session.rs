@@ -144,7 +144,7 @@ impl Session {
                 _ = children.recv(), if has_children => has_children = self.follow_children(),
                 Some(()) = woken => if let Some(tracer) = &mut self.tracer {
                     tracer.drain(&mut self.draft, &mut self.targets);
-                    tracer.scan(&mut self.draft);
+                    tracer.catch_up(&mut self.draft);
                 },
             }
         }
@@ -171,10 +171,13 @@ impl Session {
     /// Answers the threads of the launched tree that have stopped or exited, and tells whether any is left.
     fn follow_children(&mut self) -> bool {
         loop {
-            let (tid, change) = match tree::next() {
-                Ok(Some(next)) => next,
+            let tid = match tree::peek() {
+                Ok(Some(tid)) => tid,
                 other => return other.is_ok(),
             };
+            // A held thread's call is answered before its stop is taken, because answering may move the thread on.
+            self.tracer.iter_mut().for_each(|tracer| tracer.drain(&mut self.draft, &mut self.targets));
+            let Some(change) = tree::take(tid) else { continue };
             let mut is_ours = false;
             match (change, &mut self.tracer) {
                 (Change::Exited(status), _) => {
@@ -200,7 +203,7 @@ impl Session {
                     tracer.executed(&mut self.draft, &mut self.targets, tid, from_a_thread);
                 }
                 (Change::Signal(libc::SIGURG), Some(tracer)) => {
-                    is_ours = tracer.release(&mut self.draft, &mut self.targets, tid)
+                    is_ours = tree::has_kernels_sigurg(tid) && tracer.has_held(tid)
                 }
                 (Change::Signal(libc::SIGINT | libc::SIGTERM), _) => {
                     self.interrupted_at = Some(Instant::now())

@@ -34,13 +34,30 @@ pub fn seize(pid: u32) -> nix::Result<()> {
     ptrace::seize(Pid::from_raw(pid as i32), births | Options::PTRACE_O_TRACEEXEC)
 }
 
-/// The next change, with its thread, if one is waiting. It fails when we have no child left.
+/// The thread that has the next change, which stays to be taken. It fails when we have no child left.
 ///
 /// nix's wrappers are of no use here, because they fail on real-time signals.
-pub fn next() -> io::Result<Option<(u32, Change)>> {
+pub fn peek() -> io::Result<Option<u32>> {
+    // SAFETY: a `siginfo_t` is integers, and its pid stays zero if nothing is waiting.
+    unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        Errno::result(libc::waitid(
+            libc::P_ALL,
+            0,
+            &mut info,
+            libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL,
+        ))?;
+        Ok(Some(info.si_pid() as u32).filter(|tid| *tid != 0))
+    }
+}
+
+/// Takes the change of thread `tid`, if it has one.
+pub fn take(tid: u32) -> Option<Change> {
     let mut status = 0;
     // SAFETY: the pointer is to an integer.
-    let tid = Errno::result(unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::__WALL) })? as u32;
+    if unsafe { libc::waitpid(tid as i32, &mut status, libc::WNOHANG | libc::__WALL) } <= 0 {
+        return None;
+    }
     let message = || ptrace::getevent(Pid::from_raw(tid as i32)).map_or(tid, |message| message as u32);
     let change = match (status >> 16, libc::WSTOPSIG(status)) {
         _ if libc::WIFEXITED(status) => Change::Exited(libc::WEXITSTATUS(status) as u8),
@@ -51,7 +68,34 @@ pub fn next() -> io::Result<Option<(u32, Change)>> {
         (libc::PTRACE_EVENT_STOP, _) => Change::Stopped,
         _ => Change::Born(message()),
     };
-    Ok((tid != 0).then_some((tid, change)))
+    Some(change)
+}
+
+/// The signal that the stopped thread `tid` is about to get, and its code; for any other stop, SIGTRAP.
+fn stop_reason(tid: u32) -> Option<(i32, i32)> {
+    ptrace::getsiginfo(Pid::from_raw(tid as i32)).ok().map(|info| (info.si_signo, info.si_code))
+}
+
+/// Whether thread `tid` has stopped for a SIGURG from the kernel, as the probes' is, rather than from a program.
+pub fn has_kernels_sigurg(tid: u32) -> bool {
+    stop_reason(tid) == Some((libc::SIGURG, libc::SI_KERNEL))
+}
+
+/// Whether thread `tid` has stopped only because we asked, so that its registers are those that it goes on with.
+pub fn is_borrowable(tid: u32) -> bool {
+    stop_reason(tid) == Some((libc::SIGTRAP, libc::PTRACE_EVENT_STOP << 8 | libc::SIGTRAP))
+        || has_kernels_sigurg(tid)
+}
+
+/// Lets the borrowed thread `tid` carry on if it has stopped. Anything but a signal is left to be taken.
+pub fn nudge(tid: u32) {
+    if is_borrowable(tid) {
+        resume(tid, Change::Signal(libc::SIGURG), true);
+    } else if stop_reason(tid).is_some_and(|(_, code)| code >> 8 <= 0)
+        && let Some(change) = take(tid)
+    {
+        resume(tid, change, false);
+    }
 }
 
 /// The parent of `tid`, if that is a process rather than a thread of one.

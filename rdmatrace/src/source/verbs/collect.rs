@@ -2,15 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use rdmatrace_common::count::life;
+use rdmatrace_common::inline::{CqSlot, QUEUES_MAX, QpSlot, Slot, Table};
 use rdmatrace_common::request::Request;
 use rdmatrace_common::tables::{
-    CHUNK_REQUESTS, Chunk, Cq, Identity, Key, MAX_QUEUES, Qp, Shared, cell, matching, stage,
+    CHUNK_REQUESTS, Chunk, Cq, Identity, Key, MAX_QUEUES, MAX_RING, Qp, Shared, cell, matching, stage,
 };
 use rdmatrace_common::verbs;
-use rdmatrace_common::word::Word;
 use zerocopy::FromZeros;
 
 use super::Kit;
@@ -18,11 +17,18 @@ use super::activity::{self, Clock};
 use super::objects::Objects;
 use super::probes::programs::Programs;
 use super::tracee::Tracee;
-use crate::model::{Counter, EpCounter, EvdCounter, Happening, Id, QpState, QpType, SrqCounter};
+use crate::model::{
+    Counter, Engine, EpCounter, EvdCounter, Happening, Id, QpState, QpType, SrqCounter, SrqValues,
+};
 use crate::source::draft::{Draft, edit, monotonic_ns};
 
 /// How long a queue must stand still before its oldest request is looked up.
 const STILL_NS: u64 = 50_000_000;
+
+/// From here on, a CQ's counters come from the probes under either engine.
+const WAITS: usize = EvdCounter::Waits as usize;
+/// How long after its wrapper gave a queue a slot the call that made it may take to return.
+const RETURN_NS: u64 = 1_000_000_000;
 
 /// What is remembered of a slot between two readings.
 #[derive(Clone, Copy, Default)]
@@ -37,22 +43,17 @@ pub struct Reading {
 
 /// What the reading of all CQs tells the reading of the QPs.
 #[derive(Default)]
-pub struct Doubts {
+struct Doubts {
     /// The EVDs that had a completion whose QP is unknown.
     strays: HashSet<Id>,
     /// The slots of the QPs whose latest receive was not read.
     unread: HashSet<u64>,
 }
 
-/// Adds to a word that the probes change too, and returns what it held.
-fn add(word: &Word, amount: u64) -> u64 {
-    // SAFETY: a word is aligned, and everyone changes this one atomically.
-    unsafe { AtomicU64::from_ptr(word.as_ptr()) }.fetch_add(amount, Ordering::SeqCst)
-}
-
 /// Reads every slot in the kernel. Those of the process `gone` are freed, as are those of destroyed queues.
 pub fn all(kit: &Kit, tracees: &mut HashMap<u32, Tracee>, draft: &mut Draft, gone: Option<u32>) {
     let (programs, mut doubts) = (&kit.programs, Doubts::default());
+    let in_kernel = if kit.engine == Engine::Probe { EvdCounter::ALL } else { &EvdCounter::ALL[WAITS..] };
     let free = |identity: &Identity, is_over: bool| {
         let (key, is_over) = (identity.key(), is_over || gone == Some(identity.key().pid));
         if is_over && programs.index.get(key) == Some(identity.id.get() as u32) {
@@ -65,8 +66,7 @@ pub fn all(kit: &Kit, tracees: &mut HashMap<u32, Tracee>, draft: &mut Draft, gon
         !slot.identity.born_ns.is_set()
             || !free(
                 &slot.identity,
-                tracee
-                    .is_none_or(|tracee| cq(&mut tracee.objects, draft, slot, &mut doubts, EvdCounter::ALL)),
+                tracee.is_none_or(|tracee| cq(&mut tracee.objects, draft, slot, &mut doubts, in_kernel)),
             )
     });
     programs.qps.retain(|id, slot| {
@@ -85,25 +85,100 @@ pub fn all(kit: &Kit, tracees: &mut HashMap<u32, Tracee>, draft: &mut Draft, gon
             (0..slot.ring_len.get())
                 .step_by(CHUNK_REQUESTS as usize)
                 .for_each(|index| programs.chunks.remove(chunk_key(index)));
-            add(&programs.globals().shared.ring_requests, slot.ring_len.get().wrapping_neg());
+            programs.globals().shared.ring_requests.fetch_add(slot.ring_len.get().wrapping_neg());
         }
         !is_over
     });
-    tracees.values_mut().for_each(|tracee| tracee.objects.forget_destroyed());
+    for tracee in tracees.values_mut() {
+        doubts.unread.clear();
+        if let Some(wrappers) = tracee.wrappers.take() {
+            wrappers.table().into_iter().for_each(|table| inside(tracee, draft, table, &mut doubts));
+            tracee.wrappers = Some(wrappers);
+        }
+        if tracee.objects.is_blind {
+            blind(&tracee.objects, draft);
+        }
+        tracee.objects.forget_destroyed();
+    }
     apply_doubts(draft, &doubts);
+}
+
+/// Reads every slot in the `table` that the wrappers inside `tracee` count in.
+fn inside(tracee: &mut Tracee, draft: &mut Draft, table: &Table, doubts: &mut Doubts) {
+    // A slot that is dead and was never born lost a race to be its queue's.
+    fn each<T: Slot>(table: &Table, mut read: impl FnMut(&T) -> bool) {
+        for (id, slot) in T::pool(table).used() {
+            if if slot.identity().born_ns.is_set() { read(slot) } else { slot.identity().dead.is_set() } {
+                table.release(slot);
+                T::pool(table).free(id);
+            }
+        }
+    }
+    each(table, |slot: &CqSlot| cq(&mut tracee.objects, draft, &slot.cq, doubts, &EvdCounter::ALL[..WAITS]));
+    each(table, |slot: &QpSlot| {
+        let ring = |index| {
+            Some(
+                table.chunks.get(slot.chunk(index / CHUNK_REQUESTS))?[(index % CHUNK_REQUESTS) as usize]
+                    .get(),
+            )
+        };
+        let is_over = qp(tracee, draft, &slot.qp, doubts, ring);
+        if is_over {
+            (0..MAX_RING / CHUNK_REQUESTS).for_each(|number| table.chunks.free(slot.chunk(number)));
+            table.shared.ring_requests.fetch_add(slot.qp.ring_len.get().wrapping_neg());
+        }
+        is_over
+    });
+    shared_losses(&table.shared, QUEUES_MAX, draft);
+    let (health, pid) = (&mut draft.world.health, tracee.objects.pid);
+    if table.races.is_set() {
+        health.miss(
+            "counts-raced",
+            format!(
+                "in process {pid}, a thread stood still for too long while it counted, and counts may be lost"
+            ),
+        );
+    }
+    if table.forked_calls.is_set() && tracee.is_launched {
+        health.miss(
+            "forked",
+            format!(
+                "a child of process {pid} uses queues that it inherited, which only `--engine probe` counts"
+            ),
+        );
+    }
+}
+
+/// Makes null what the data path of `objects` would have told.
+fn blind(objects: &Objects, draft: &mut Draft) {
+    for (_, queue) in objects.all() {
+        let world = &mut draft.world;
+        edit(&mut world.eps, queue.id).into_iter().for_each(|ep| ep.visible = false);
+        edit(&mut world.srqs, queue.id).into_iter().for_each(|srq| srq.counters = SrqValues::UNKNOWN);
+        edit(&mut world.evds, queue.id).into_iter().for_each(|evd| {
+            EvdCounter::ALL[..WAITS].iter().for_each(|counter| evd.counters.set(*counter, None))
+        });
+    }
 }
 
 /// The reading of the slot `identity`, and whether its queue is gone, so that this one is the last.
 ///
 /// None if the call that made the queue is still to be answered.
 fn join(objects: &mut Objects, draft: &mut Draft, identity: &Identity) -> Option<(Reading, bool)> {
-    let (key, born_ns, slot) = (identity.key(), identity.born_ns.get(), identity.id.get());
+    let (key, born_ns) = (Key { pid: objects.pid, ..identity.key() }, identity.born_ns.get());
     let queue = objects
         .at(key, born_ns)
         .filter(|queue| queue.destroyed_ns.is_none_or(|destroyed_ns| destroyed_ns >= born_ns));
-    let reading = match objects.readings.get(&slot) {
+    let reading = match objects.readings.get(&(identity.id.get(), born_ns)) {
         Some(reading) => *reading,
         None if born_ns > objects.answered_ns && queue.is_none_or(|queue| queue.destroyed_ns.is_none()) => {
+            return None;
+        }
+        None if queue.is_none()
+            && !identity.late.is_set()
+            && !objects.is_final
+            && monotonic_ns() < born_ns.saturating_add(RETURN_NS) =>
+        {
             return None;
         }
         None => {
@@ -129,15 +204,16 @@ fn join(objects: &mut Objects, draft: &mut Draft, identity: &Identity) -> Option
 }
 
 fn remember(objects: &mut Objects, identity: &Identity, reading: Reading, is_over: bool) -> bool {
+    let slot = (identity.id.get(), identity.born_ns.get());
     match is_over {
-        true => objects.readings.remove(&identity.id.get()),
-        false => objects.readings.insert(identity.id.get(), reading),
+        true => objects.readings.remove(&slot),
+        false => objects.readings.insert(slot, reading),
     };
     is_over
 }
 
 /// Reads the `counters` of a CQ's slot, and tells whether the slot can be freed.
-pub fn cq(
+fn cq(
     objects: &mut Objects,
     draft: &mut Draft,
     slot: &Cq,
@@ -176,7 +252,7 @@ pub fn cq(
 }
 
 /// Reads the slot of a QP or an SRQ, whose ring `ring` reads, and tells whether the slot can be freed.
-pub fn qp(
+fn qp(
     tracee: &mut Tracee,
     draft: &mut Draft,
     slot: &Qp,
@@ -293,25 +369,35 @@ fn apply_doubts(draft: &mut Draft, doubts: &Doubts) {
     }
 }
 
-/// Tells the probes which QPs each CQ has, from a scan of all of a process's memory.
-pub fn seed_cqs(programs: &Programs, pid: u32, qps: &[(u64, verbs::Qp)]) {
+/// The address, the context and the members of each CQ, from all the `qps` of a process.
+pub fn cq_members(qps: &[(u64, verbs::Qp)]) -> impl Iterator<Item = (u64, u64, u64)> {
     let mut cqs: BTreeMap<u64, (u64, u64)> = BTreeMap::new();
     for (_, qp) in qps {
         for address in HashSet::from([qp.send_cq, qp.recv_cq]).into_iter().filter(|address| *address != 0) {
             cqs.entry(address).or_insert((qp.context, 0)).1 += life::membership(qp);
         }
     }
-    for (address, (context, members)) in cqs {
+    cqs.into_iter().map(|(address, (context, members))| (address, context, members))
+}
+
+/// Fills in the slot of a CQ whose `members` a scan has found.
+pub fn seed(slot: &Cq, context: u64, members: u64) {
+    life::cq_began(slot, context, false);
+    slot.qps.set(members);
+    slot.counted.set(1);
+}
+
+/// Tells the probes which QPs each CQ has, from a scan of all of a process's memory.
+pub fn seed_cqs(programs: &Programs, pid: u32, qps: &[(u64, verbs::Qp)]) {
+    for (address, context, members) in cq_members(qps) {
         let (id, key, slot) = (
-            add(&programs.globals().last_id, 1) + 1,
+            programs.globals().last_id.fetch_add(1) + 1,
             Key { address, number: Key::CQ, pid },
             Cq::new_zeroed(),
         );
         slot.identity.begin(id, key, true);
         slot.identity.born_ns.set(monotonic_ns());
-        life::cq_began(&slot, context, false);
-        slot.qps.set(members);
-        slot.counted.set(1);
+        seed(&slot, context, members);
         if programs.cqs.insert(id as u32, slot, false).is_ok()
             && programs.index.insert(key, id as u32, false).is_err()
         {
@@ -333,14 +419,14 @@ pub fn forget_process(kit: &mut Kit, pid: u32, had_objects: bool) {
 }
 
 /// Puts what an engine could not count in `health`.
-pub fn shared_losses(shared: &Shared, draft: &mut Draft) {
+fn shared_losses(shared: &Shared, max_queues: usize, draft: &mut Draft) {
     let (unread, unlisted) = (shared.unread_calls.get(), shared.unlisted_calls.get());
     if unread > 0 {
         draft.world.health.miss("unread-calls", format!("the arguments of {unread} calls could not be read"));
     }
     if unlisted > 0 {
         let detail = format!(
-            "{unlisted} calls were not counted, because the tables are full: they hold {MAX_QUEUES} QPs, as many CQs, and 16384 threads"
+            "{unlisted} calls were not counted, because the tables are full: they hold {max_queues} QPs, as many CQs, and 16384 threads"
         );
         draft.world.health.miss("tables-full", detail);
     }
@@ -349,7 +435,7 @@ pub fn shared_losses(shared: &Shared, draft: &mut Draft) {
 /// Puts what the probes could not count in `health`, and frees the state of threads that have exited.
 pub fn losses(kit: &mut Kit, draft: &mut Draft) {
     let globals = kit.programs.globals();
-    shared_losses(&globals.shared, draft);
+    shared_losses(&globals.shared, MAX_QUEUES as usize, draft);
     if globals.lost_calls.is_set() {
         let detail = format!(
             "{} control calls came faster than we could read them, and are not counted",

@@ -5,6 +5,7 @@ mod arguments;
 mod collect;
 mod connections;
 mod control;
+mod inline;
 mod objects;
 mod probes;
 mod process;
@@ -108,6 +109,7 @@ impl Tracer {
         while let Some(at) = self.quiet_at.filter(|at| Instant::now() < *at) {
             let _ = tokio::time::timeout_at(at.into(), self.kit.programs.called()).await;
             self.drain(draft, targets);
+            self.catch_up(draft);
         }
     }
 
@@ -169,10 +171,11 @@ impl Tracer {
         }
     }
 
-    /// Carries the scans of memory a little further.
-    pub fn scan(&mut self, draft: &mut Draft) {
+    /// Does what can wait until the calls are answered: wraps what is left, and scans a little more memory.
+    pub fn catch_up(&mut self, draft: &mut Draft) {
         for tracee in self.tracees.values_mut() {
-            let scanned = tracee.scan_on(&mut self.kit, draft);
+            let scanned =
+                tracee.wrap(&mut self.kit, None, &[]).and_then(|_| tracee.scan_on(&mut self.kit, draft));
             tracee.report(draft, scanned);
         }
     }
@@ -202,9 +205,8 @@ impl Tracer {
         }
     }
 
-    /// Whether thread `tid`, which has stopped for SIGURG, was sent that by a probe. If so, it may now go on.
-    pub fn release(&mut self, draft: &mut Draft, targets: &mut Targets, tid: u32) -> bool {
-        self.drain(draft, targets);
+    /// Whether thread `tid`, which has stopped for SIGURG, was sent that by a probe whose call is answered.
+    pub fn has_held(&mut self, tid: u32) -> bool {
         self.held.remove(&tid)
     }
 

@@ -52,10 +52,12 @@ pub struct Objects {
     pub failing: HashSet<(Id, Role)>,
     /// For a context and a QP number: until when its wr_complete was not probed.
     pub unhooked: HashMap<(u64, u32), u64>,
-    /// What was last read from each slot.
-    pub readings: HashMap<u64, Reading>,
+    /// What was last read from each slot, by its id and its birth.
+    pub readings: HashMap<(u64, u64), Reading>,
     /// Every call that returned before this moment has been taken in.
     pub answered_ns: u64,
+    /// Whether the data path is not counted, because the inline engine has refused the process.
+    pub is_blind: bool,
     /// Whether the next reading of the slots is the last.
     pub is_final: bool,
     /// How many CQs and SRQs each IA has had.
@@ -78,6 +80,7 @@ impl Objects {
             readings,
             numbers,
             answered_ns: 0,
+            is_blind: false,
             is_final: false,
             destroyed: 0,
         }
@@ -118,10 +121,9 @@ impl Objects {
         self.queues.get(&key)?.iter().rfind(|queue| queue.created_ns <= time_ns).copied()
     }
 
-    /// The queues that exist.
-    pub fn all_live(&self) -> impl Iterator<Item = (Key, &Queue)> {
-        let all = self.queues.iter().flat_map(|(key, queues)| queues.iter().map(move |queue| (*key, queue)));
-        all.filter(|(_, queue)| queue.destroyed_ns.is_none())
+    /// The queues that exist, and the destroyed ones whose slots are still to be read.
+    pub fn all(&self) -> impl Iterator<Item = (Key, &Queue)> {
+        self.queues.iter().flat_map(|(key, queues)| queues.iter().map(move |queue| (*key, queue)))
     }
 
     /// Whether the CQ at `address` is listed.
@@ -264,8 +266,11 @@ impl Objects {
 
     /// The context at `address` is closed, and the kernel has destroyed what was left on it.
     pub fn close(&mut self, draft: &mut Draft, address: u64, time_ns: u64) {
-        let left: Vec<Key> =
-            self.all_live().filter(|(_, queue)| queue.context == address).map(|(key, _)| key).collect();
+        let left: Vec<Key> = self
+            .all()
+            .filter(|(_, queue)| queue.context == address && queue.destroyed_ns.is_none())
+            .map(|(key, _)| key)
+            .collect();
         left.into_iter().for_each(|key| _ = self.destroy(draft, key, time_ns));
         let Some(Context { ia, .. }) = self.contexts.remove(&address) else { return };
         if self.contexts.values().all(|context| context.ia != ia) {

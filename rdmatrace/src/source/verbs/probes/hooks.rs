@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
-use rdmatrace_common::calls::{Point, STEPPED};
+use rdmatrace_common::calls::{Cookie, Point};
 use rdmatrace_common::functions::{Function, Role};
 
 use super::links::{Linker, Site};
@@ -14,7 +14,10 @@ use super::programs::Programs;
 use crate::source::draft::monotonic_ns;
 use crate::source::verbs::process::image::{Image, ImageId, Images};
 use crate::source::verbs::process::memory::Memory;
-use crate::source::verbs::process::placement;
+use crate::source::verbs::process::{foresight, placement};
+
+/// Code longer than this is a whole program with its provider built in, and too slow to look through.
+const MAX_PROVIDER_BYTES: u64 = 4 << 20;
 
 /// A function, by its file and its offset there.
 pub type Place = (ImageId, u64);
@@ -56,7 +59,7 @@ impl Hooks {
 
     /// Asks for probes on the functions that `image` defines by name.
     pub fn want_exports(&mut self, image: &Rc<Image>) -> Result<()> {
-        image.exports.iter().try_for_each(|(range, function)| self.want(image, range, *function))
+        image.exports.iter().try_for_each(|(range, function)| self.want(image, range, *function, 0))
     }
 
     /// Asks for a probe on the function that `address` points to.
@@ -67,9 +70,7 @@ impl Hooks {
         address: u64,
         function: Function,
     ) -> Result<Place> {
-        let map = memory
-            .code_at(address)
-            .context("its pointer is not into a file's code; is another tracer's inline engine attached?")?;
+        let map = memory.code_at(address).context("its pointer is not into a file's code")?;
         let (image, offset) = (images.of(memory, map)?, address - map.address.0 + map.offset);
         if !self.functions.contains_key(&(image.id, offset)) {
             self.want_exports(&image)?;
@@ -77,11 +78,40 @@ impl Hooks {
         let range = image
             .function_at(offset)
             .with_context(|| format!("no function starts at {offset:#x} in {}", image.name))?;
-        self.want(&image, &range, function)?;
+        self.want(&image, &range, function, 0)?;
         Ok((image.id, offset))
     }
 
-    fn want(&mut self, image: &Rc<Image>, range: &Range<u64>, function: Function) -> Result<()> {
+    /// Asks for probes on the functions that the provider whose code is at `address` seems to give its QPs.
+    pub fn want_foreseen(&mut self, images: &mut Images, memory: &Memory, address: u64) -> Result<()> {
+        let Some(map) =
+            memory.code_at(address).filter(|map| map.address.1 - map.address.0 < MAX_PROVIDER_BYTES)
+        else {
+            return Ok(());
+        };
+        let (image, load_address) = (images.of(memory, map)?, map.address.0.wrapping_sub(map.offset));
+        let function_at = |address: u64| image.function_at(address.wrapping_sub(load_address));
+        let stores = image.functions().iter().filter_map(|range| {
+            let mut stores = foresight::stores(
+                &image.code(range).ok()?,
+                load_address.wrapping_add(range.start),
+                |address| memory.read(address),
+            );
+            stores.retain(|(_, address)| function_at(*address).is_some());
+            Some(stores)
+        });
+        for (address, slot, function) in foresight::qp_functions(stores) {
+            if let Some(range) =
+                function_at(address).filter(|range| !self.functions.contains_key(&(image.id, range.start)))
+            {
+                self.want(&image, &range, function, slot as u16)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A function that is only foreseen has the offset of its pointer in a QP as `slot`; any other has zero.
+    fn want(&mut self, image: &Rc<Image>, range: &Range<u64>, function: Function, slot: u16) -> Result<()> {
         let place = (image.id, range.start);
         match self.functions.get(&place) {
             // Stand-ins for unsupported calls may share their code.
@@ -102,7 +132,13 @@ impl Hooks {
         for (placed, function) in
             entry.into_iter().chain(exits.into_iter().map(|exit| (exit, Role::Woken.with(0))))
         {
-            let cookie = u64::from(function.code()) | if placed.emulated { 0 } else { STEPPED };
+            let cookie = Cookie {
+                code: function.code(),
+                stepped: (!placed.emulated).into(),
+                slot,
+                offset: placed.offset as u16,
+            }
+            .into();
             log::debug!("{function:?} is at {:#x} in {}: {placed:?}", range.start, image.name);
             self.pending.push(Site {
                 image: Rc::clone(image),

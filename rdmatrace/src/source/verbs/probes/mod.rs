@@ -7,4 +7,4 @@ mod requirements;
 mod tracefs;
 
 pub use links::Linker;
-pub use requirements::{check_kernel, check_target, explain};
+pub use requirements::{check_kernel, check_target, explain, status_field};

@@ -63,10 +63,15 @@ fn filters_see_returns(version: KernelVersion) -> bool {
     matches!((version.major, version.minor, version.patch), (6, 11, _) | (6, 12, ..14) | (6, 13, ..3))
 }
 
+/// The value after `name` in the text of a /proc/PID/status; empty if it has none.
+pub fn status_field<'a>(status: &'a str, name: &str) -> &'a str {
+    status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default().trim()
+}
+
 /// Fails if probes could harm process `pid`, or could not see it.
 pub fn check_target(pid: u32) -> Result<()> {
     let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default().trim();
+    let field = |name| status_field(&status, name);
     let (release, version) = kernel()?;
     if field("Seccomp:") == "2" && filters_see_returns(version) {
         bail!(

@@ -34,6 +34,8 @@ pub struct Image {
     pub exports: Vec<(Range<u64>, Function)>,
     /// `__errno_location`, if it defines that.
     pub errno_location: Option<Range<u64>>,
+    /// Where its last segment of code ends.
+    pub code_end: u64,
     /// Every function that has unwind information, which stripping leaves; by rising offset.
     functions: OnceCell<Vec<Range<u64>>>,
 }
@@ -83,7 +85,7 @@ fn offsets(elf: &ElfFile64<Endianness>, address: u64, len: u64) -> Option<Range<
 impl Image {
     fn read(id: ImageId, name: &str, inode: u64, file: File) -> Result<Self> {
         let (mut exports, mut errno_location) = (Vec::new(), None);
-        parse(&file, |elf| {
+        let code_end = parse(&file, |elf| {
             let wanted: HashMap<&str, Function> = EXPORTS.iter().copied().collect();
             // libibverbs also has each name at an old version, for other layouts. That one is hidden.
             let versions = elf.elf_section_table().versions(elf.endian(), elf.data())?.unwrap_or_default();
@@ -101,7 +103,12 @@ impl Image {
                     name => exports.extend(wanted.get(name).and_then(|function| Some((place()?, *function)))),
                 }
             }
-            Ok(())
+            let code = elf.segments().filter(|segment| segment.permissions().executable());
+            Ok(code
+                .map(|segment| segment.file_range())
+                .map(|(start, len)| start.saturating_add(len))
+                .max()
+                .unwrap_or(u64::MAX))
         })?;
         Ok(Self {
             id,
@@ -110,6 +117,7 @@ impl Image {
             file,
             exports,
             errno_location,
+            code_end,
             functions: OnceCell::new(),
         })
     }
@@ -121,12 +129,16 @@ impl Image {
 
     /// The function that starts at `offset`, if one does. A return probe anywhere else would corrupt the stack.
     pub fn function_at(&self, offset: u64) -> Option<Range<u64>> {
-        let functions =
-            self.functions.get_or_init(|| parse(&self.file, unwound_functions).unwrap_or_default());
+        let functions = self.functions();
         functions
             .binary_search_by_key(&offset, |function| function.start)
             .ok()
             .map(|at| functions[at].clone())
+    }
+
+    /// Every function, by rising offset.
+    pub fn functions(&self) -> &[Range<u64>] {
+        self.functions.get_or_init(|| parse(&self.file, unwound_functions).unwrap_or_default())
     }
 
     /// The bytes of `function`, as they are in the file and so without anyone's breakpoints.

@@ -65,6 +65,20 @@ impl Memory {
         Some(value)
     }
 
+    /// Likewise, `len` words.
+    pub fn read_words(&self, address: u64, len: usize) -> Option<Vec<u64>> {
+        let mut words = vec![0; len];
+        self.is_private(address).then(|| self.read_into(address, &mut words[..]))??;
+        Some(words)
+    }
+
+    /// The means to change this address space, which only the inline engine uses.
+    pub fn writer(&self) -> io::Result<Writer> {
+        let file = File::options().write(true).open(self.proc("mem"))?;
+        // The pid may be another program's by now. If ours is still there, it is what was opened.
+        if self.is_gone() { Err(io::ErrorKind::NotFound.into()) } else { Ok(Writer(file)) }
+    }
+
     /// Whether `address` is in memory that belongs to the process alone.
     pub fn is_private(&self, address: u64) -> bool {
         self.mapping(address)
@@ -111,4 +125,19 @@ impl Memory {
 fn is_code(map: &MemoryMap) -> bool {
     map.perms.contains(MMPermissions::EXECUTE | MMPermissions::PRIVATE)
         && matches!(map.pathname, MMapPath::Path(_))
+}
+
+/// Writes to one address space, also where that is read-only.
+pub struct Writer(File);
+
+impl Writer {
+    /// Writes `bytes` at `address`.
+    pub fn write_bytes(&self, address: u64, bytes: &[u8]) -> io::Result<()> {
+        self.0.write_all_at(bytes, address)
+    }
+
+    /// Writes one word.
+    pub fn write(&self, address: u64, word: u64) -> io::Result<()> {
+        self.write_bytes(address, word.as_bytes())
+    }
 }

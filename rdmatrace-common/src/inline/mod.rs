@@ -1,0 +1,74 @@
+//! The region that the inline engine maps into a target, and that the tracer maps too.
+//!
+//! It holds the wrappers' code, the thunks that lead to it, one private page, and the [`Table`]. The target can write
+//! anything there, so every index that is read from it is bounded before use.
+
+mod hooks;
+mod slots;
+
+pub use hooks::{Entry, PRIVATE, Site, THUNK_BYTES, THUNKS_MAX, is_thunk_of};
+pub use slots::{CHUNKS_MAX, CqSlot, Owner, Pool, QUEUES_MAX, QpSlot, Slot};
+use zerocopy::{FromBytes, KnownLayout};
+
+use crate::tables::{CLAIM_BUCKETS, Chunk, Claims, Shared};
+use crate::word::Word;
+
+/// The name of the region's memfd, by which a later tracer finds it.
+pub const NAME: &str = "rdmatrace";
+/// The offset of the thunks, which is the room for the wrappers' code.
+pub const THUNKS: u64 = 0x3e000;
+/// The offset of a page that is private to the process and is wiped in a child. Its first word is set once hooked.
+pub const MARK: u64 = 0x40000;
+/// The offset of the [`Table`].
+pub const TABLE: u64 = MARK + 0x1000;
+/// The size of the region. Only the pages that are used take memory.
+pub const BYTES: u64 = (TABLE + size_of::<Table>() as u64).next_multiple_of(0x1000);
+/// The bits of [`Lasting::lock`] that hold a thread's id.
+pub const LOCK_OWNER: u64 = 0x3fff_ffff;
+
+/// What outlives a tracer, because the target may still call a thunk.
+#[derive(FromBytes, KnownLayout)]
+#[repr(C, align(4096))]
+pub struct Lasting {
+    /// A robust futex that the tracer holds. The kernel clears its owner if the tracer dies.
+    pub lock: Word,
+    /// The address of the region in the target.
+    pub base: Word,
+    /// That of the wrapper which finds an entry's own at its first call.
+    pub resolver: Word,
+    /// That of the vDSO's clock_gettime.
+    pub clock: Word,
+    /// The start and end of each provider's code.
+    pub providers: [[Word; 2]; 14],
+    pub entries: [Entry; THUNKS_MAX],
+}
+
+/// How often requests are timed.
+#[derive(FromBytes, KnownLayout)]
+#[repr(C, align(64))]
+pub struct Pace {
+    /// A recent time: that of the last timed request, or of the tracer's last tick.
+    pub recent_ns: Word,
+    /// When the timed requests so far will have been paid for, at the rate that is allowed.
+    pub paid_ns: Word,
+}
+
+/// All that the wrappers and the tracer share. What follows `lasting` is zeros when a tracer begins.
+#[derive(FromBytes, KnownLayout)]
+#[repr(C)]
+pub struct Table {
+    pub lasting: Lasting,
+    pub pace: Pace,
+    pub shared: Shared,
+    /// A QP that is first seen before this moment was busy at the attach.
+    pub quiet_ns: Word,
+    /// Calls that a forked child made on objects that it inherited.
+    pub forked_calls: Word,
+    /// How often a second thread could not wait for the first to finish counting.
+    pub races: Word,
+    index: slots::Index,
+    pub claims: [Claims; CLAIM_BUCKETS as usize],
+    pub cqs: Pool<CqSlot, QUEUES_MAX>,
+    pub qps: Pool<QpSlot, QUEUES_MAX>,
+    pub chunks: Pool<Chunk, CHUNKS_MAX>,
+}

@@ -1,0 +1,210 @@
+//! The slots of the inline table. Any thread of the target takes one without waiting; only the tracer frees them.
+
+use zerocopy::{FromBytes, KnownLayout};
+
+use super::Table;
+use crate::tables::{CHUNK_REQUESTS, Cq, Identity, Key, MAX_RING, Qp, RING_BUDGET};
+use crate::word::Word;
+
+/// The most QPs and SRQs that one process can have at once. It can have as many CQs.
+pub const QUEUES_MAX: usize = 16_384;
+/// The pieces that the rings can have: the budget, and one each for those that come after it is spent.
+pub const CHUNKS_MAX: usize = (RING_BUDGET / CHUNK_REQUESTS) as usize + QUEUES_MAX;
+const BUCKETS: usize = 2 * QUEUES_MAX;
+
+/// Each way is zero, or a key's hash in the high half and a slot's id in the low one.
+#[derive(FromBytes, KnownLayout)]
+#[repr(C, align(64))]
+pub(super) struct Index([[Word; 8]; BUCKETS]);
+
+/// Which thread may change some counts without atomic instructions.
+#[derive(FromBytes, KnownLayout)]
+#[repr(C)]
+pub struct Owner {
+    pub thread: Word,
+    /// Whether it is doing so now.
+    pub busy: Word,
+}
+
+/// The slot of a QP or an SRQ.
+#[derive(FromBytes, KnownLayout)]
+#[repr(C, align(64))]
+pub struct QpSlot {
+    /// Of what posting to the send queue changes. What completions change goes with the CQ's owner.
+    pub sender: Owner,
+    /// The posts to leave untimed before the next that is timed.
+    pub skip: Word,
+    /// When the last timed one was.
+    pub timed_ns: Word,
+    /// The ids of the pieces of its ring, two to a word.
+    pub chunks: [Word; (MAX_RING / CHUNK_REQUESTS / 2) as usize],
+    pub qp: Qp,
+    /// Of what posting receives changes.
+    pub receiver: Owner,
+    /// The usual number of posts between two that are timed.
+    pub stride: Word,
+}
+
+/// The slot of a CQ.
+#[derive(FromBytes, KnownLayout)]
+#[repr(C, align(64))]
+pub struct CqSlot {
+    pub poller: Owner,
+    pub cq: Cq,
+}
+
+/// A kind of slot.
+pub trait Slot: Sized + 'static {
+    /// Which queue it is for.
+    fn identity(&self) -> &Identity;
+    /// Where slots of this kind come from.
+    fn pool(table: &Table) -> &Pool<Self, QUEUES_MAX>;
+}
+
+impl Slot for QpSlot {
+    #[inline(always)]
+    fn identity(&self) -> &Identity {
+        &self.qp.identity
+    }
+
+    #[inline(always)]
+    fn pool(table: &Table) -> &Pool<Self, QUEUES_MAX> {
+        &table.qps
+    }
+}
+
+impl Slot for CqSlot {
+    #[inline(always)]
+    fn identity(&self) -> &Identity {
+        &self.cq.identity
+    }
+
+    #[inline(always)]
+    fn pool(table: &Table) -> &Pool<Self, QUEUES_MAX> {
+        &table.cqs
+    }
+}
+
+impl QpSlot {
+    /// The id of piece `number` of its ring; zero if it has none.
+    #[inline(always)]
+    pub fn chunk(&self, number: u64) -> u64 {
+        self.chunks[number as usize / 2 % self.chunks.len()].get() >> (number % 2 * 32) & 0xffff_ffff
+    }
+
+    /// Makes `id` piece `number` of its ring, unless another thread was first.
+    pub fn adopt_chunk(&self, number: u64, id: u64) {
+        let word = &self.chunks[number as usize / 2 % self.chunks.len()];
+        loop {
+            let old = word.get();
+            if self.chunk(number) != 0 || word.compare_and_set(old, old | id << (number % 2 * 32)) {
+                return;
+            }
+        }
+    }
+}
+
+/// `N` items, each all zeros until it is taken. An id is an index plus one.
+#[derive(FromBytes, KnownLayout)]
+#[repr(C)]
+pub struct Pool<T, const N: usize> {
+    /// How many were ever taken for the first time.
+    fresh: Word,
+    /// How many ids were put in `free`, and how many of those were taken again.
+    freed: Word,
+    reused: Word,
+    free: [Word; N],
+    items: [T; N],
+}
+
+impl<T, const N: usize> Pool<T, N> {
+    /// The item `id`.
+    #[inline(always)]
+    pub fn get(&self, id: u64) -> Option<&T> {
+        self.items.get(id.wrapping_sub(1) as usize)
+    }
+
+    /// The items that were ever taken, with their ids.
+    pub fn used(&self) -> impl Iterator<Item = (u64, &T)> {
+        (1..).zip(&self.items).take(self.fresh.get() as usize)
+    }
+
+    /// The id of an item that nobody else has, if one is left.
+    pub fn take(&self) -> Option<u64> {
+        // A bound on the tries, since the target may have written anything here.
+        for _ in 0..N {
+            let reused = self.reused.get();
+            if reused >= self.freed.get() {
+                break;
+            }
+            let id = self.free[reused as usize % N].get();
+            if self.reused.compare_and_set(reused, reused + 1) {
+                return Some(id);
+            }
+        }
+        Some(self.fresh.fetch_add(1).wrapping_add(1)).filter(|id| *id <= N as u64)
+    }
+
+    /// Clears the item `id`, which nothing uses any more, and lets it be taken again.
+    pub fn free(&self, id: u64) {
+        let Some(item) = self.get(id) else { return };
+        // SAFETY: every kind of item is made of cells that take any bytes.
+        unsafe { core::ptr::from_ref(item).cast_mut().write_bytes(0, 1) };
+        let freed = self.freed.get();
+        self.free[freed as usize % N].set(id);
+        self.freed.fetch_add(1);
+    }
+}
+
+impl Table {
+    /// The bucket of `key`, and its hash. The QPs of one context lie side by side, which spares the caches.
+    #[inline(always)]
+    fn bucket(&self, key: Key) -> (&[Word; 8], u64) {
+        let hash = ((key.address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32).wrapping_add(key.number);
+        (&self.index.0[hash as usize % BUCKETS], u64::from(hash) << 32)
+    }
+
+    /// The way that leads to the slot of `key`, and that slot.
+    #[inline(always)]
+    fn way<T: Slot>(&self, key: Key) -> Option<(&Word, &T)> {
+        let (ways, hash) = self.bucket(key);
+        ways.iter().find_map(|way| {
+            let slot = T::pool(self).get(way.get() ^ hash)?;
+            (slot.identity().key() == key).then_some((way, slot))
+        })
+    }
+
+    /// The slot of the queue `key`. Keys here have no pid.
+    #[inline(always)]
+    pub fn find<T: Slot>(&self, key: Key) -> Option<&T> {
+        self.way(key).map(|(_, slot)| slot)
+    }
+
+    /// Gives the queue `key` a slot, which `fill` completes. A `late` queue keeps one that another thread just gave it.
+    pub fn take<T: Slot>(&self, key: Key, late: bool, now_ns: u64, fill: impl FnOnce(&T)) -> Option<&T> {
+        if let Some(stale) = self.find::<T>(key).filter(|_| !late) {
+            self.release(stale);
+        }
+        let (pool, (ways, hash)) = (T::pool(self), self.bucket(key));
+        if let Some((id, slot)) = pool.take().and_then(|id| Some((id, pool.get(id)?))) {
+            slot.identity().begin(id, key, late);
+            fill(slot);
+            if ways.iter().any(|way| self.find::<T>(key).is_none() && way.compare_and_set(0, hash | id)) {
+                slot.identity().born_ns.set(now_ns);
+                return Some(slot);
+            }
+            slot.identity().dead.set(1);
+        }
+        let slot = self.find(key);
+        self.shared.unlisted_calls.fetch_add(slot.is_none().into());
+        slot
+    }
+
+    /// The queue of `slot` is gone.
+    pub fn release<T: Slot>(&self, slot: &T) {
+        let identity = slot.identity();
+        let (ways, hash) = self.bucket(identity.key());
+        ways.iter().any(|way| way.compare_and_set(hash | identity.id.get(), 0));
+        identity.dead.set(1);
+    }
+}

@@ -1,0 +1,252 @@
+//! Makes a target map the region, by sending one of its threads through a stub that restores it.
+//!
+//! The thread's registers are constants in the stub, so we make one change to the thread and never have to undo it.
+//! The stub has no branch and leaves the flags and the stack alone. If a call fails, the rest fail harmlessly too.
+
+use std::ffi::CString;
+
+use anyhow::{Context, Result, ensure};
+use libc::user_regs_struct;
+use nix::sys::ptrace;
+use nix::unistd::Pid;
+use rdmatrace_common::inline::{BYTES, MARK, NAME};
+
+use super::{freeze, region};
+use crate::source::tree;
+use crate::source::verbs::process::image::Images;
+use crate::source::verbs::process::memory::Memory;
+
+const PAGE_BYTES: u64 = 4096;
+/// The most room that the stub needs.
+const STUB_BYTES: usize = 512;
+/// How long a held thread waits in the stub for the pointers to be wrapped, should we die meanwhile.
+const WAIT_SECONDS: u64 = 10;
+const PTRACE_GET_RSEQ_CONFIGURATION: libc::c_uint = 0x420f;
+
+/// An argument of one of the stub's system calls.
+#[derive(Clone, Copy)]
+pub enum Argument {
+    Constant(u64),
+    /// The region's address plus this.
+    Region(u64),
+    /// The memfd.
+    Descriptor,
+    /// The address of the memfd's name.
+    Name,
+    /// The address of the time to wait.
+    Timeout,
+}
+
+/// The stub's system calls. The first gives the descriptor, and the second the region's address.
+///
+/// The file stays empty until we size it, because a limit on file sizes would kill the target for doing that.
+pub const CALLS: [(i64, &[Argument]); 8] = {
+    use Argument::{Constant as C, Descriptor, Name, Region, Timeout};
+    use libc::*;
+    const READ_WRITE: Argument = C((PROT_READ | PROT_WRITE) as u64);
+    const PRIVATE: Argument = C((MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED) as u64);
+    [
+        (SYS_memfd_create, &[Name, C((MFD_CLOEXEC | MFD_ALLOW_SEALING) as u64)]),
+        (SYS_mmap, &[C(0), C(BYTES), READ_WRITE, C(MAP_SHARED as u64), Descriptor, C(0)]),
+        (SYS_close, &[Descriptor]),
+        (SYS_madvise, &[Region(0), C(BYTES), C(MADV_DONTDUMP as u64)]),
+        (SYS_mmap, &[Region(MARK), C(PAGE_BYTES), READ_WRITE, PRIVATE, C(u64::MAX), C(0)]),
+        (SYS_madvise, &[Region(MARK), C(PAGE_BYTES), C(MADV_WIPEONFORK as u64)]),
+        (SYS_mprotect, &[Region(0), C(MARK), C((PROT_READ | PROT_EXEC) as u64)]),
+        (SYS_futex, &[Region(MARK), C((FUTEX_WAIT | FUTEX_PRIVATE_FLAG) as u64), C(0), Timeout]),
+    ]
+};
+
+/// The numbers of the registers in an instruction.
+mod register {
+    pub const RAX: u8 = 0;
+    pub const RCX: u8 = 1;
+    /// Holds the descriptor.
+    pub const RBX: u8 = 3;
+    pub const R11: u8 = 11;
+    /// Holds the region's address.
+    pub const R13: u8 = 13;
+    /// rdi, rsi, rdx, r10, r8 and r9.
+    pub const ARGUMENTS: [u8; 6] = [7, 6, 2, 10, 8, 9];
+}
+
+/// x86-64 code, of the few instructions that the stub needs.
+struct Code(Vec<u8>);
+
+impl Code {
+    fn mov(&mut self, to: u8, value: u64) {
+        match u32::try_from(value) {
+            Ok(short) => {
+                self.0.extend([0x40 | to >> 3, 0xb8 | to & 7].into_iter().chain(short.to_le_bytes()))
+            }
+            Err(_) => self.0.extend([0x48 | to >> 3, 0xb8 | to & 7].into_iter().chain(value.to_le_bytes())),
+        }
+    }
+
+    /// `lea to, [base + offset]`, where `base` is neither rsp nor r12.
+    fn lea(&mut self, to: u8, base: u8, offset: u32) {
+        self.0.extend([0x48 | to >> 3 << 2 | base >> 3, 0x8d, 0x80 | (to & 7) << 3 | base & 7]);
+        self.0.extend(offset.to_le_bytes());
+    }
+}
+
+/// The stub for `address`, and the offset of its first instruction. It ends by going on as `resume` says.
+fn stub(address: u64, resume: &user_regs_struct, wait_seconds: u64) -> Result<(Vec<u8>, u64)> {
+    use register::*;
+    let mut code = Code([wait_seconds, 0].map(u64::to_le_bytes).concat());
+    let name = address + code.0.len() as u64;
+    code.0.extend(CString::new(NAME)?.as_bytes_with_nul());
+    let start = code.0.len() as u64;
+    for (index, (number, arguments)) in CALLS.into_iter().enumerate() {
+        for (argument, to) in arguments.iter().zip(ARGUMENTS) {
+            match *argument {
+                Argument::Constant(value) => code.mov(to, value),
+                Argument::Region(offset) => code.lea(to, R13, offset as u32),
+                Argument::Descriptor => code.lea(to, RBX, 0),
+                Argument::Name => code.mov(to, name),
+                Argument::Timeout => code.mov(to, address),
+            }
+        }
+        code.mov(RAX, number as u64);
+        code.0.extend([0x0f, 0x05]);
+        [RBX, R13].get(index).into_iter().for_each(|kept| code.lea(*kept, RAX, 0));
+    }
+    let r = resume;
+    let saved = [r.rax, r.rcx, r.rbx, r.r11, r.r13, r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9];
+    [RAX, RCX, RBX, R11, R13]
+        .into_iter()
+        .chain(ARGUMENTS)
+        .zip(saved)
+        .for_each(|(to, value)| code.mov(to, value));
+    // jmp [rip], followed by the address.
+    code.0.extend([0xff, 0x25, 0, 0, 0, 0].into_iter().chain(r.rip.to_le_bytes()));
+    ensure!(code.0.len() <= STUB_BYTES, "the stub has outgrown its room");
+    Ok((code.0, start))
+}
+
+/// `registers` as the kernel would leave them, which makes an interrupted system call again.
+fn restarted(mut registers: user_regs_struct) -> user_regs_struct {
+    const RESTART_BLOCK: i64 = -516;
+    const SYSCALL_BYTES: u64 = 2;
+    match registers.rax as i64 {
+        _ if (registers.orig_rax as i64) < 0 => return registers,
+        -514..=-512 => registers.rax = registers.orig_rax,
+        RESTART_BLOCK => registers.rax = libc::SYS_restart_syscall as u64,
+        _ => return registers,
+    }
+    registers.rip -= SYSCALL_BYTES;
+    registers
+}
+
+/// Whether thread `tid` is at `rip` in a restartable sequence, which the kernel would no longer abort for it.
+fn is_in_rseq(memory: &Memory, tid: u32, rip: u64) -> bool {
+    let mut configuration = [0_u64; 3];
+    // SAFETY: the size is that of the buffer.
+    unsafe {
+        libc::ptrace(
+            PTRACE_GET_RSEQ_CONFIGURATION,
+            tid,
+            size_of_val(&configuration),
+            configuration.as_mut_ptr(),
+        )
+    };
+    let sequence = memory
+        .read::<u64>(configuration[0].wrapping_add(8))
+        .and_then(|address| memory.read::<[u64; 3]>(address));
+    sequence.is_some_and(|[_, start, len]| rip.wrapping_sub(start) < len)
+}
+
+/// The address of unused zeros after the code of some library, in the rest of its last page.
+fn find_room(memory: &Memory, images: &mut Images) -> Option<u64> {
+    memory.code().collect::<Vec<_>>().into_iter().rev().find_map(|map| {
+        let end =
+            images.of(memory, map).ok()?.code_end.checked_sub(map.offset)?.checked_add(map.address.0)?;
+        let is_free = |address: &u64| memory.read::<[u8; STUB_BYTES]>(*address) == Some([0; STUB_BYTES]);
+        let last = map.address.1 - STUB_BYTES as u64;
+        (end.next_multiple_of(16)..=last)
+            .step_by(STUB_BYTES)
+            .find(is_free)
+            .filter(|_| map.address.1 - end < PAGE_BYTES)
+    })
+}
+
+/// Has the target map a new region, and returns its address. The thread `waiting` waits until the region is marked.
+pub fn map_region(
+    memory: &mut Memory,
+    images: &mut Images,
+    is_seized: bool,
+    waiting: Option<u32>,
+) -> Result<u64> {
+    let before = region::bases(memory);
+    let room = find_room(memory, images).context("none of its libraries has room for the stub")?;
+    let (shared, writer) = (&*memory, memory.writer()?);
+    let tid = freeze::with_all_stopped(memory.pid, is_seized, |tids| {
+        let threads =
+            tids.iter().filter_map(|tid| Some((*tid, ptrace::getregs(Pid::from_raw(*tid as i32)).ok()?)));
+        // A thread that was running is best: a sleeping one has a system call to make again.
+        let (tid, registers) = (threads.filter(|(tid, registers)| {
+            !is_in_rseq(shared, *tid, registers.rip) && tree::is_borrowable(*tid)
+        }))
+        .min_by_key(|(tid, registers)| (Some(*tid) != waiting, registers.orig_rax as i64 >= 0))
+        .context("none of its threads can be borrowed just now; try again")?;
+        let (code, start) =
+            stub(room, &restarted(registers), if Some(tid) == waiting { WAIT_SECONDS } else { 0 })?;
+        // A stub's room is never used again, because its thread may not have left it yet.
+        ensure!(
+            shared.read::<[u8; STUB_BYTES]>(room) == Some([0; STUB_BYTES]),
+            "another tracer is attaching to it"
+        );
+        writer.write_bytes(room, &code).context("its code cannot be written to")?;
+        ptrace::setregs(
+            Pid::from_raw(tid as i32),
+            user_regs_struct { rip: room + start, orig_rax: u64::MAX, ..registers },
+        )?;
+        Ok(tid)
+    })?;
+    let mut base = None;
+    freeze::wait_until(|| {
+        if is_seized {
+            tree::nudge(tid);
+        }
+        let _ = memory.refresh();
+        base = region::bases(memory).into_iter().find(|base| !before.contains(base));
+        base.is_some() || memory.is_gone()
+    });
+    base.context(
+        "it could not map the wrappers, for a limit on its memory or descriptors, or a security policy",
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use iced_x86::{Decoder, InstructionInfoFactory, OpAccess, Register};
+
+    use super::*;
+
+    #[test]
+    fn the_stub_restores_each_register_that_it_changes_and_touches_no_flag() {
+        // SAFETY: the registers are integers.
+        let mut registers: user_regs_struct = unsafe { std::mem::transmute([u64::MAX - 1; 27]) };
+        registers.rip = 0x7f12_3456_789a;
+        let (code, start) = stub(0x7f00_0000_0000, &registers, 1).unwrap();
+        let (instructions, target) = code[start as usize..].split_last_chunk().unwrap();
+        assert_eq!(u64::from_le_bytes(*target), registers.rip);
+        let mut changed = std::collections::BTreeSet::new();
+        for instruction in Decoder::new(64, instructions, 0) {
+            assert!(!instruction.is_invalid());
+            if instruction.code() == iced_x86::Code::Syscall {
+                changed.extend([Register::RAX, Register::RCX, Register::R11]);
+                continue;
+            }
+            assert_eq!((instruction.rflags_modified(), instruction.stack_pointer_increment()), (0, 0));
+            for used in InstructionInfoFactory::new().info(&instruction).used_registers() {
+                if instruction.try_immediate(1).ok() == Some(u64::MAX - 1) {
+                    changed.remove(&used.register());
+                } else if used.access() != OpAccess::Read {
+                    changed.insert(used.register().full_register());
+                }
+            }
+        }
+        assert_eq!(changed, [].into());
+    }
+}

@@ -1,0 +1,223 @@
+//! Finds a process's libraries and objects, and hooks the functions that they have.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rdmatrace_common::functions::{CONTEXT, CQ_EX, Function, Pointers, QP_EX, Role};
+use rdmatrace_common::inline::CqSlot;
+use rdmatrace_common::tables::Key;
+use rdmatrace_common::verbs;
+
+use super::Tracee;
+use crate::model::{Counter, Engine, IaCounter};
+use crate::source::draft::{Draft, edit, monotonic_ns};
+use crate::source::verbs::inline::original_of;
+use crate::source::verbs::probes::hooks::Place;
+use crate::source::verbs::process::memory::file_name;
+use crate::source::verbs::process::placement::{self, ErrnoOffset};
+use crate::source::verbs::process::scan::{self, Found, Scan};
+use crate::source::verbs::{Kit, SCAN_PAUSE, SCAN_SLICE, collect, control};
+
+/// How long the scan of memory may delay the attach. The rest is read afterwards, a slice at a time.
+const FIRST_SCAN: Duration = Duration::from_millis(100);
+/// The files whose symbols we need, besides the executable, by the start of their name.
+const LIBRARIES: [&str; 4] = ["libibverbs", "ld-", "libc.so", "libc-2"];
+
+impl Tracee {
+    /// Puts in the probes that were asked for, and tells whether there were any.
+    pub(super) fn commit(&mut self, kit: &mut Kit) -> Result<bool> {
+        self.hooks.commit(&kit.programs, &mut kit.linker, &mut kit.images, &self.memory)
+    }
+
+    /// Wraps the pointers that were asked for, while thread `waiting` waits, and tells whether there were any.
+    ///
+    /// The wrappers learn the QPs of each CQ from `all_qps`, where a scan has found them all.
+    pub fn wrap(
+        &mut self,
+        kit: &mut Kit,
+        waiting: Option<u32>,
+        all_qps: &[(u64, verbs::Qp)],
+    ) -> Result<bool> {
+        let Some(wrappers) = self.wrappers.as_mut().filter(|wrappers| wrappers.has_due()) else {
+            return Ok(false);
+        };
+        let wrapped = wrappers.commit(&mut self.memory, &mut kit.images, waiting, |table| {
+            table.quiet_ns.set(self.target.quiet_ns);
+            for (address, context, members) in collect::cq_members(all_qps) {
+                let key = Key { address, number: Key::CQ, pid: 0 };
+                table.take(key, true, monotonic_ns(), |slot: &CqSlot| {
+                    collect::seed(&slot.cq, context, members)
+                });
+            }
+        });
+        if wrapped.is_err() && !self.memory.is_gone() {
+            (self.wrappers, self.objects.is_blind) = (None, true);
+        }
+        wrapped
+            .map(|()| true)
+            .with_context(|| format!("the inline engine cannot trace process {}", self.memory.pid))
+    }
+
+    /// Probes the loader and libibverbs, wherever they are mapped now.
+    pub(super) fn follow_libraries(&mut self, kit: &mut Kit, draft: &mut Draft) -> Result<()> {
+        self.memory.refresh()?;
+        self.pointers.clear();
+        let executable = fs::read_link(self.memory.proc("exe")).map(procfs::process::MMapPath::Path).ok();
+        let is_library = |name: &str| LIBRARIES.iter().any(|start| name.starts_with(start));
+        let mut errno_offset = None;
+        for map in self.memory.code().filter(|map| {
+            Some(&map.pathname) == executable.as_ref() || file_name(map).is_some_and(is_library)
+        }) {
+            let image = kit.images.of(&self.memory, map)?;
+            self.hooks.want_exports(&image)?;
+            if let Some(function) = image.errno_location.as_ref().filter(|_| self.target.errno_offset == 0) {
+                let address = map.address.0.wrapping_add(function.start).wrapping_sub(map.offset);
+                errno_offset = match placement::errno_offset(&image.code(function)?) {
+                    Some(ErrnoOffset::Constant(offset)) => Some(offset),
+                    Some(ErrnoOffset::Stored(distance)) => self.memory.read(address.wrapping_add(distance)),
+                    None => errno_offset,
+                };
+            }
+        }
+        let is_new = self.commit(kit)?;
+        self.hooks.list_addresses(&kit.programs, &mut kit.images, &self.memory)?;
+        if let Some(offset) = errno_offset {
+            self.retarget(kit, |target| target.errno_offset = offset);
+        }
+        // A device that is open by now was opened unseen. The control probes are in, so no object can slip past the scan.
+        if !self.counting || (is_new && self.objects.contexts.is_empty()) {
+            self.begin_scan(kit, draft)
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn begin_scan(&mut self, kit: &mut Kit, draft: &mut Draft) -> Result<()> {
+        self.scan = Scan::begin(&self.memory);
+        self.advance_scan(kit, draft, FIRST_SCAN, true)
+    }
+
+    /// Scans a little more of the memory, if that is due.
+    pub fn scan_on(&mut self, kit: &mut Kit, draft: &mut Draft) -> Result<()> {
+        if Instant::now() < self.scan_due { Ok(()) } else { self.advance_scan(kit, draft, SCAN_SLICE, false) }
+    }
+
+    fn advance_scan(&mut self, kit: &mut Kit, draft: &mut Draft, time: Duration, first: bool) -> Result<()> {
+        let Some(scan) = &mut self.scan else { return Ok(()) };
+        let Found { contexts, qps } = scan.advance(&self.memory, Instant::now() + time);
+        let (is_finished, lacks_a_context) = (scan.is_finished(), scan.lacks_a_context());
+        self.scan_due = Instant::now() + if lacks_a_context { Duration::ZERO } else { SCAN_PAUSE };
+        self.scan.take_if(|_| is_finished);
+        contexts.into_iter().try_for_each(|address| self.adopt_context(kit, draft, address).map(drop))?;
+        for (address, qp) in &qps {
+            self.adopt_cqs(kit, draft, qp)?;
+            self.objects.adopt_qp(draft, *address, qp, false);
+            if let Some(words) = self.read_pointers(*address, QP_EX) {
+                self.want(kit, *address, QP_EX, &words)?;
+            }
+        }
+        let all_qps = if first && is_finished && !self.counting { &qps[..] } else { &[] };
+        if kit.engine == Engine::Probe {
+            collect::seed_cqs(&kit.programs, self.memory.pid, all_qps);
+        }
+        if (self.commit(kit)? | self.wrap(kit, None, all_qps)?) && self.counting {
+            self.came_late(draft, "its provider");
+        }
+        Ok(())
+    }
+
+    fn read_pointers(&self, object: u64, pointers: Pointers) -> Option<Vec<u64>> {
+        self.memory.read_words(object.wrapping_add_signed(pointers.start), pointers.words)
+    }
+
+    /// Asks for hooks on the functions that `words` of `object` point to, and returns those that get a probe.
+    pub(super) fn want(
+        &mut self,
+        kit: &mut Kit,
+        object: u64,
+        pointers: Pointers,
+        words: &[u64],
+    ) -> Result<Vec<(Function, Place)>> {
+        let word = |offset: i64| words[(offset - pointers.start) as usize / 8];
+        // What points to no code is private data, which lies where an extended object has its pointers.
+        let is_code = |(offset, _): &&(i64, Function)| self.memory.is_executable(word(*offset));
+        let mut wanted = Vec::new();
+        if !pointers.slots[..3].iter().all(|slot| is_code(&slot)) {
+            return Ok(wanted);
+        }
+        self.wrappers.iter_mut().for_each(|wrappers| wrappers.want(object, pointers));
+        let is_probe_engine = kit.engine == Engine::Probe;
+        for &(offset, function) in pointers
+            .slots
+            .iter()
+            .filter(|slot| (is_probe_engine || slot.1.role >= Role::Open) && is_code(slot))
+        {
+            let place = match self.pointers.get(&word(offset)) {
+                Some(place) => *place,
+                None => {
+                    let address = original_of(&self.memory, word(offset));
+                    let place = (self.hooks.want_pointer(&mut kit.images, &self.memory, address, function))
+                        .with_context(|| format!("cannot probe its {:?} function", function.role))?;
+                    if function.role == Role::PostSend && !self.is_launched {
+                        self.hooks.want_foreseen(&mut kit.images, &self.memory, address)?;
+                    }
+                    *self.pointers.entry(word(offset)).or_insert(place)
+                }
+            };
+            wanted.push((function, place));
+        }
+        Ok(wanted)
+    }
+
+    /// Lists the context at `address`, which we did not see opened, unless it is listed. Tells whether it is one.
+    pub(super) fn adopt_context(&mut self, kit: &mut Kit, draft: &mut Draft, address: u64) -> Result<bool> {
+        if self.objects.contexts.contains_key(&address) {
+            return Ok(true);
+        }
+        if !self.memory.is_private(address) {
+            self.memory.refresh()?;
+        }
+        let name = self
+            .memory
+            .read::<u64>(address)
+            .and_then(|device| self.memory.read::<[u64; 8]>(device.wrapping_add(verbs::DEVICE_NAME)));
+        let (Some(name), Some(words), Some(_)) =
+            (name, self.read_pointers(address, CONTEXT), scan::context_fd(&self.memory, address))
+        else {
+            return Ok(false);
+        };
+        let ia = self.objects.open(draft, address, &control::device_name(&name), self.provider(&words), true);
+        if let Some(ia) = edit(&mut draft.world.ias, ia).filter(|_| !self.hooks.has(Role::Open)) {
+            IaCounter::ALL[..=IaCounter::MrLiveBytes as usize]
+                .iter()
+                .for_each(|counter| ia.counters.set(*counter, None));
+            let detail = format!(
+                "process {} has libibverbs built in without its symbols, so its control calls are not seen",
+                self.memory.pid
+            );
+            draft.world.health.miss("no-symbols", detail);
+        }
+        self.want(kit, address, CONTEXT, &words)?;
+        Ok(true)
+    }
+
+    pub(super) fn provider(&self, context_words: &[u64]) -> Option<String> {
+        let poll_cq = context_words[(CONTEXT.slots[0].0 - CONTEXT.start) as usize / 8];
+        self.memory.code_at(original_of(&self.memory, poll_cq)).and_then(file_name).map(str::to_owned)
+    }
+
+    /// Lists the CQs of `qp` that we did not see created.
+    pub(super) fn adopt_cqs(&mut self, kit: &mut Kit, draft: &mut Draft, qp: &verbs::Qp) -> Result<()> {
+        for address in [qp.send_cq, qp.recv_cq] {
+            if address != 0 && !self.objects.has_cq(address) {
+                let size = self.memory.read(address).map(|cq: verbs::Cq| cq.cqe);
+                self.objects.adopt_queue(draft, Key::CQ, qp.context, address, size);
+                if let Some(words) = self.read_pointers(address, CQ_EX) {
+                    self.want(kit, address, CQ_EX, &words)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
