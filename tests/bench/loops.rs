@@ -8,8 +8,8 @@ use crate::bpftrace;
 const LOOPS: [(&str, u64); 4] = [("empty", 0), ("post", 1), ("batch", 16), ("wr", 1)];
 const QP_COUNTS: [u64; 3] = [1, 4, 1000];
 const ROUNDS: u64 = 30_000;
-/// Short enough for some to run undisturbed on a busy machine, and long enough to visit every QP twice.
-const SLICES: u64 = 15;
+/// Even under bpftrace a slice then fits in one turn on a core, so that some run undisturbed on a busy machine.
+const SLICES: u64 = 200;
 /// The watchers take turns, so that a slow spell of the machine hits them alike.
 const TURNS: usize = 3;
 
