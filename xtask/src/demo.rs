@@ -13,9 +13,9 @@ use crate::vm::{Job, Kernel};
 /// there is a finding to read, and the script's arguments go to the tracer.
 const SCRIPT: &str = r#"
 rdmatrace-gen --qps 3 --rate 300 --events --fault remote-access-overrun --fault-after 10s \
-  --ready-file /run/ready >/dev/null &
+  --ready-file /run/ready --wait-before-traffic /run/counting >/dev/null &
 until [[ -e /run/ready ]]; do kill -0 $! 2>/dev/null || exit; sleep 0.1; done
-exec rdmatrace --pid $! "$@"
+exec rdmatrace --pid $! --ready-file /run/counting "$@"
 "#;
 
 /// What the demo takes.
