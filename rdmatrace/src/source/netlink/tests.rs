@@ -95,6 +95,15 @@ fn a_dump_tells_of_a_failure_but_undoes_no_later_change() {
 }
 
 #[test]
+fn a_dump_does_not_undo_a_call_that_was_under_way() {
+    let mut scene = Scene::new(Engine::Probe);
+    let id = scene.ep(1, Some(0));
+    scene.draft.set_state(500 * SECOND_NS - 1000, id, QpState::Reset, true);
+    scene.frame(&[qp(1, QpState::Err, 0)]);
+    assert_eq!(scene.draft.world.eps[&id].state, QpState::Reset);
+}
+
+#[test]
 fn a_reset_between_two_dumps_is_no_traffic() {
     let mut scene = Scene::new(Engine::Probe);
     let id = scene.ep(1, Some(0));

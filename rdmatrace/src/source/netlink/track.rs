@@ -12,6 +12,8 @@ use crate::source::draft::{Draft, edit};
 const UNEXPLAINED_DUMPS: u32 = 3;
 /// After a late attach it must also go on for this long, as requests from before may still be draining.
 const BACKLOG_NS: u64 = 5_000_000_000;
+/// A change of state bears the time at which its call began, and may take this long to reach the card.
+const CALL_NS: u64 = 50_000_000;
 
 /// When a dump began and ended, since counting began.
 pub type Span = Range<u64>;
@@ -71,7 +73,9 @@ impl Track {
     ) -> Option<()> {
         let ep = draft.world.eps.get(&self.ep?)?;
         let before = self.before.replace((qp.state, span.start));
-        let is_reset_since = |moment| ep.reset_ns.is_some_and(|reset_ns| reset_ns >= moment);
+        let (id, is_ours) = (ep.id, self.is_ours(ep));
+        let lag_ns = if is_ours { 0 } else { CALL_NS };
+        let is_reset_since = |moment| ep.reset_ns.is_some_and(|reset_ns| reset_ns + lag_ns >= moment);
         let is_new = before.map_or(is_new, |(_, before_ns)| is_reset_since(before_ns));
         let sent = self.psns.sent();
         self.psns.read(qp, span.end, is_new, load);
@@ -84,9 +88,8 @@ impl Track {
         if ep.life.destroyed_ns.is_some() || is_reset_since(span.start) {
             return None;
         }
-        let (id, is_ours) = (ep.id, self.is_ours(ep));
         // A change that the program asked for is told by the probe on its call, which may be a moment behind the dump.
-        let is_news = ep.state_ns.is_none_or(|state_ns| state_ns <= span.start)
+        let is_news = ep.state_ns.is_none_or(|state_ns| state_ns + lag_ns <= span.start)
             && (is_ours
                 || ep.state == QpState::Unknown
                 || matches!(qp.state, QpState::Err | QpState::Sqe)

@@ -22,8 +22,8 @@ type Entry = Option<(Ipv6Addr, Option<String>)>;
 #[derive(Debug)]
 pub struct Gids {
     root: PathBuf,
-    /// What each EP was filled in from.
-    filled: HashMap<Id, Place>,
+    /// What each EP was filled in from, and whether that gave a GID.
+    filled: HashMap<Id, (Place, bool)>,
     /// By IA.
     entries: HashMap<(Id, Place), Entry>,
     entries_ns: u64,
@@ -41,13 +41,13 @@ impl Gids {
         Self { root, filled: HashMap::new(), entries: HashMap::new(), entries_ns: 0 }
     }
 
-    /// Fills in the EP `id` if its port or GID index is new. A namespace may not outlive its process, so a source
-    /// that learns of those between two frames calls this at once.
+    /// Fills in the EP `id` if its port or GID index is new, or its GID was cleared.
+    /// A namespace may not outlive its process, so a source that learns of those between two frames calls this at once.
     pub fn fill(&mut self, draft: &mut Draft, id: Id) -> Option<()> {
         let world = &draft.world;
         let ep = world.eps.get(&id)?;
         let place = (ep.settings.port?, ep.settings.gid_index);
-        if self.filled.insert(id, place) == Some(place) {
+        if self.filled.get(&id) == Some(&(place, ep.settings.gid.is_some())) {
             return None;
         }
         if draft.now() > self.entries_ns + ENTRY_LIFE_NS {
@@ -64,8 +64,10 @@ impl Gids {
         let lid = port.and_then(|port| port.lid);
         let settings = &mut edit(&mut draft.world.eps, id)?.settings;
         settings.lid = lid.or(settings.lid);
-        let (gid, gid_type) = entry.clone()?;
-        (settings.gid, settings.gid_type) = (Some(gid), gid_type);
+        if let Some((gid, gid_type)) = entry.clone() {
+            (settings.gid, settings.gid_type) = (Some(gid), gid_type);
+        }
+        self.filled.insert(id, (place, settings.gid.is_some()));
         Some(())
     }
 }

@@ -10,6 +10,7 @@ use tempfile::TempDir;
 use super::gids::Gids;
 use super::*;
 use crate::model::{Ep, PortGroup, PortMetric, Process, QpSettings};
+use crate::source::draft::edit;
 use crate::source::targets::Scope;
 
 const INTERVAL: Duration = Duration::from_secs(3600);
@@ -254,7 +255,11 @@ fn an_ep_gets_the_gid_at_its_index() {
         let settings = QpSettings { port: Some(1), gid_index: Some(index), ..QpSettings::default() };
         draft.add_ep(Ep { ia, settings, ..Ep::default() })
     });
-    Gids::new(host.root.path().to_owned()).sample(&mut draft, &mut Targets::new(Scope::Host), false);
+    let mut gids = Gids::new(host.root.path().to_owned());
+    for _connection in 0..2 {
+        edit(&mut draft.world.eps, used).unwrap().settings.gid = None;
+        gids.sample(&mut draft, &mut Targets::new(Scope::Host), false);
+    }
     let settings = &draft.world.eps[&used].settings;
     assert_eq!(
         (settings.gid, settings.gid_type.as_deref()),
