@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 pub fn register(suite: &mut Suite) {
     suite.test("the_target_of_writes_shows_its_packets", on::BOTH_KERNELS, target_of_writes);
     suite.test("an_ordinary_user_sees_the_whole_host", on::BOTH_KERNELS, whole_host);
+    suite.test("a_brief_qp_has_its_gid", on::NEW_KERNEL, brief_qp);
     suite.test("devices_come_and_go", on::NEW_KERNEL, devices_come_and_go);
     suite.test("a_device_without_netlink_is_said_in_health", on::CARD, without_netlink);
 }
@@ -121,6 +122,17 @@ fn devices_come_and_go(t: &Test) {
     let changes = list(&report["events"]).iter().filter(|event| event["kind"] == "port_state");
     let states: Vec<&Value> = changes.map(|event| &event["to"]).collect();
     assert_eq!(states[states.len() - 3..], ["ACTIVE", "DOWN", "REMOVED"]);
+}
+
+fn brief_qp(t: &Test) {
+    let generator = cmd!("rdmatrace-gen --qps 1 --count 10 --gid-index 1");
+    let report = t.launch(cmd!("rdmatrace stat -i 1h"), &generator).finish();
+    let eps = list(&report.only_ia()["eps"]);
+    assert_eq!(eps.len(), 2);
+    for ep in eps {
+        let seen = [&ep["settings"]["gid"], &ep["settings"]["gid_type"], &ep["visible"]];
+        assert_eq!(seen, [&json!("::ffff:192.0.2.1"), &json!("RoCE v2"), &json!(true)]);
+    }
 }
 
 fn without_netlink(t: &Test) {

@@ -78,9 +78,10 @@ impl Session {
         }
         let mut tracer =
             (plan.engine != Engine::Passive).then(|| Tracer::load(plan.engine, &mut draft)).transpose()?;
+        // A slow card takes seconds over its baselines, which are no part of the time counted.
+        let sources = open_sources(&plan, &mut draft)?;
         draft.start_ns = monotonic_ns();
         let started_unix_ns = SystemTime::UNIX_EPOCH.elapsed()?.as_nanos() as u64;
-        let sources = open_sources(&plan, &mut draft)?;
         match (plan.target, &mut tracer) {
             (Target::Pids(pids), Some(tracer)) => {
                 tracer.attach(&mut draft, &pids)?;

@@ -74,6 +74,7 @@ impl View {
             let loads = &mut self.devices.entry(port.device.clone()).or_default().loads;
             loads.insert(port.port, Load::of(port, loads.get(&port.port)));
         }
+        let has_news = last || !dumps.is_empty();
         for Taken { begun_ns, ended_ns, value: dump } in dumps {
             let span = draft.moment(begun_ns)..draft.moment(ended_ns);
             for device in &dump.devices {
@@ -88,6 +89,9 @@ impl View {
             self.has_baseline = true;
         }
         self.users.publish(draft);
+        if !has_news {
+            return;
+        }
         let bypassing: usize =
             self.devices.values_mut().map(|it| it.publish(draft, self.engine, self.interval, last)).sum();
         let orphans: usize = self.devices.values().map(|tracks| tracks.orphans).sum();

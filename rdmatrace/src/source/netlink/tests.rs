@@ -47,6 +47,7 @@ impl Scene {
             kind: QpType::Rc,
             state: QpState::Rts,
             visible: true,
+            unconfirmed: created_ns.is_none(),
             life,
             ..Ep::default()
         })

@@ -95,9 +95,9 @@ impl Track {
                 || matches!(qp.state, QpState::Err | QpState::Sqe)
                 || before.is_some_and(|(state, _)| state == qp.state));
         let settings = settings(&ep.settings, qp, is_ours);
-        if settings != ep.settings || ep.kind == QpType::Unknown {
+        if settings != ep.settings || ep.kind == QpType::Unknown || ep.unconfirmed {
             let ep = edit(&mut draft.world.eps, id)?;
-            (ep.settings, ep.kind) = (settings, qp.kind);
+            (ep.settings, ep.kind, ep.unconfirmed) = (settings, qp.kind, false);
         }
         if is_news {
             draft.set_state(span.end, id, qp.state, false);

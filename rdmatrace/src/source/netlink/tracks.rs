@@ -24,8 +24,6 @@ pub struct Tracks {
     pub loads: HashMap<u8, Load>,
     /// The EPs that a scan of memory found and no dump has had: when we met each, and how many dumps lacked it.
     unconfirmed: HashMap<Id, (u64, u32)>,
-    /// Those that a dump has had.
-    confirmed: HashSet<Id>,
     /// The QPs of the latest dump that have no known owner.
     pub orphans: usize,
 }
@@ -164,12 +162,15 @@ impl Tracks {
             ep.state_ns.is_none()
                 && world.activity.get(&ep.id).is_none_or(|activity| !moved(&activity.counters))
         };
-        let (mut unconfirmed, mut confirmed, mut stale) = (HashMap::new(), HashSet::new(), Vec::new());
-        for ep in world.eps.values().filter(|ep| ep.life == Default::default() && ias.contains(&ep.ia)) {
+        let (mut unconfirmed, mut stale) = (HashMap::new(), Vec::new());
+        for ep in world
+            .eps
+            .values()
+            .filter(|ep| ep.unconfirmed && ep.life == Default::default() && ias.contains(&ep.ia))
+        {
             // Some kernels list no QP of the other types.
             let is_listable = matches!(ep.kind, QpType::Rc | QpType::Uc | QpType::Ud | QpType::Raw);
-            if numbers.contains(&ep.qp_num) || self.confirmed.contains(&ep.id) || !is_listable {
-                confirmed.insert(ep.id);
+            if numbers.contains(&ep.qp_num) || !is_listable {
                 continue;
             }
             let (met_ns, mut lacked) = self.unconfirmed.get(&ep.id).copied().unwrap_or((draft.now(), 0));
@@ -180,7 +181,7 @@ impl Tracks {
                 unconfirmed.insert(ep.id, (met_ns, lacked));
             }
         }
-        (self.unconfirmed, self.confirmed) = (unconfirmed, confirmed);
+        self.unconfirmed = unconfirmed;
         stale.into_iter().for_each(|id| draft.forget(id));
     }
 

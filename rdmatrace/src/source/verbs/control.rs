@@ -16,6 +16,7 @@ use super::process::memory::Memory;
 use crate::model::IaCounter::*;
 use crate::model::{EpCounter, Errno, Happening, IaCounter, Id, Life, QpState, Region};
 use crate::source::draft::{Draft, edit};
+use crate::source::ports::gids::Gids;
 
 /// The most regions of one process that are listed. More are counted, but cannot explain a failure.
 const MAX_REGIONS: usize = 65_536;
@@ -57,6 +58,7 @@ fn shift(draft: &mut Draft, ia: Id, level: IaCounter, amount: i64) {
 pub fn apply(
     objects: &mut Objects,
     connections: &mut Connections,
+    gids: &mut Gids,
     draft: &mut Draft,
     memory: &Memory,
     call: &Call,
@@ -133,7 +135,10 @@ pub fn apply(
             edit(&mut draft.world.eps, id)?.limits = Some(arguments::limits(&view(&call.attributes)));
         }
         Role::MetQp => _ = objects.adopt_qp(draft, call.address, &qp, true),
-        Role::ModifyQp => modify(objects, connections, draft, subject, call)?,
+        Role::ModifyQp => {
+            modify(objects, connections, draft, subject, call);
+            gids.fill(draft, subject);
+        }
         Role::DestroyQp => {
             objects.adopt_qp(draft, call.address, &qp, true);
             let queue = objects

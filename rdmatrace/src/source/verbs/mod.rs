@@ -23,6 +23,7 @@ use self::probes::programs::Programs;
 use self::process::image::Images;
 use self::tracee::Tracee;
 use super::draft::{Draft, monotonic_ns};
+use super::ports::gids::Gids;
 use super::targets::Targets;
 use crate::model::{Counter, Engine, EpValues, EvdCounter, EvdValues, IaCounter, Id, SrqValues};
 
@@ -44,6 +45,7 @@ struct Kit {
     programs: Programs,
     images: Images,
     connections: Connections,
+    gids: Gids,
 }
 
 /// Watches the verbs calls of any number of processes.
@@ -80,6 +82,7 @@ impl Tracer {
             linker: Linker::default(),
             images: Images::default(),
             connections: Connections::default(),
+            gids: Gids::new("/sys".into()),
         };
         Ok(Self { kit, tracees: HashMap::new(), held: HashSet::new(), destroyed: 0, quiet_at: None })
     }

@@ -47,7 +47,15 @@ impl Tracee {
         if hooked.is_err() {
             self.came_late(draft, "its provider");
         }
-        control::apply(&mut self.objects, &mut kit.connections, draft, &self.memory, call, function);
+        control::apply(
+            &mut self.objects,
+            &mut kit.connections,
+            &mut kit.gids,
+            draft,
+            &self.memory,
+            call,
+            function,
+        );
         if function.role == Role::Open || (call.errno != 0 && function.role.creates()) {
             targets.survey(draft, self.id);
         }
