@@ -1,5 +1,6 @@
 //! From frames to a report. Pure: no I/O and no clock, so a recording gives what the live run gave.
 
+pub mod findings;
 pub mod fleet;
 mod totals;
 mod window;
@@ -26,6 +27,7 @@ pub struct State {
     baseline: World,
     events: VecDeque<Arc<Event>>,
     events_omitted: u64,
+    findings: findings::Findings,
 }
 
 impl State {
@@ -38,6 +40,7 @@ impl State {
     pub fn step(&mut self, frame: &Frame) {
         self.previous = self.world.clone();
         self.world.apply(frame);
+        self.findings.step(self.origin.engine, &self.previous, &self.world, frame);
         self.events.extend(frame.events.iter().cloned().map(Arc::new));
         let excess = self.events.len().saturating_sub(EVENTS_KEPT);
         self.events.drain(..excess);
@@ -67,7 +70,7 @@ impl State {
 
     /// The findings so far: the gravest first, and among equals the earliest.
     pub fn findings(&self) -> Vec<Finding> {
-        Vec::new()
+        self.findings.list()
     }
 
     /// The report of the present window.

@@ -6,13 +6,12 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
+use super::findings::STALLED_NS;
 use crate::model::*;
 use pairing::Peer;
 
 /// How many of the slowest QPs are listed.
 const SLOWEST_LISTED: usize = 10;
-/// A QP whose signaled request has waited this long is stalled.
-const STALLED_NS: u64 = 2_000_000_000;
 /// The findings that say that a QP was stuck, unless it has failed since.
 const STALL_FINDINGS: [&str; 2] = ["stalled", "receiver-not-ready"];
 

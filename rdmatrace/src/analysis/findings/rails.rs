@@ -1,0 +1,127 @@
+//! A process that loads its like ports unevenly.
+
+use std::collections::BTreeMap;
+
+use super::SECOND_NS;
+use super::book::{Book, Kind, Note};
+use super::scene::Scene;
+use super::words::{bytes, duration};
+use crate::analysis::Totals;
+use crate::model::*;
+
+/// One port must carry under half the load of another for this long.
+pub const IMBALANCE_NS: u64 = 10 * SECOND_NS;
+/// The busier one must carry this much.
+pub const BUSY_BYTES_PER_S: u64 = 100_000;
+/// A port with less than this part of the other's load is not in use as a rail.
+pub const UNUSED_RATIO: u64 = 1000;
+/// Loads are compared over a second, less the jitter of frames.
+const STEP_NS: u64 = SECOND_NS * 9 / 10;
+
+/// The load on one IA since counting began.
+#[derive(Clone, Copy, Debug)]
+struct Load {
+    bytes: u64,
+    /// Whether it is the process's own, and not that of all who use the port.
+    is_own: bool,
+}
+
+/// A run of steps in which one IA had less than half the load of another.
+#[derive(Clone, Copy, Debug)]
+struct Lag {
+    since_ns: u64,
+    bytes: u64,
+    busiest_bytes: u64,
+}
+
+/// The loads at the latest step, and the IAs that lag.
+#[derive(Clone, Debug, Default)]
+pub struct Rails {
+    time_ns: u64,
+    loads: BTreeMap<Id, Load>,
+    lags: BTreeMap<Id, Lag>,
+}
+
+impl Rails {
+    pub fn step(&mut self, scene: &Scene, book: &mut Book) {
+        let (world, span_ns) = (scene.world, scene.now_ns().saturating_sub(self.time_ns));
+        if span_ns < STEP_NS || world.ports.len() < 2 {
+            return;
+        }
+        let old = std::mem::replace(self, Self { time_ns: scene.now_ns(), ..Self::default() });
+        let mut processes: BTreeMap<Id, Vec<&Ia>> = BTreeMap::new();
+        for ia in world.ias.values().filter(|ia| ia.devx || ia.counters.get(IaCounter::QpLive) != Some(0)) {
+            processes.entry(ia.process).or_default().push(ia);
+        }
+        processes.retain(|id, ias| {
+            ias.len() > 1 && scene.process(*id).is_some_and(|it| it.pid.is_some() && it.exited_ns.is_none())
+        });
+        let totals = if processes.is_empty() { BTreeMap::new() } else { Totals::by_ia(world) };
+        for ias in processes.values() {
+            let mut rails = Vec::new();
+            for ia in ias {
+                let Some(port) = scene.port(ia.id, None) else { continue };
+                let both = |tx: Option<u64>, rx: Option<u64>| Some(tx?.saturating_add(rx.unwrap_or(0)));
+                let own = totals
+                    .get(&ia.id)
+                    .filter(|_| !ia.devx)
+                    .and_then(|it| both(it.eps.tx_bytes(), it.eps.rx_bytes()));
+                let Some(bytes) = own.or(both(port.tx_bytes, port.rx_bytes)) else { continue };
+                let load = Load { bytes, is_own: own.is_some() };
+                self.loads.insert(ia.id, load);
+                let before = old.loads.get(&ia.id).filter(|before| before.is_own == load.is_own);
+                rails.extend(
+                    before.map(|before| (ia.id, port, bytes.saturating_sub(before.bytes), load.is_own)),
+                );
+            }
+            for &(id, port, gain, is_own) in &rails {
+                let is_like = |other: &Port| {
+                    (&other.link_layer, other.rate_bits_per_s) == (&port.link_layer, port.rate_bits_per_s)
+                };
+                let like = rails.iter().filter(|(_, other, _, its_own)| is_like(other) && *its_own == is_own);
+                let Some(&(_, busiest, most, _)) = like.max_by_key(|(_, _, gain, _)| *gain) else { continue };
+                if gain >= most / 2
+                    || gain <= most / UNUSED_RATIO
+                    || most < at_rate(BUSY_BYTES_PER_S, span_ns as f64 / 1e9)
+                {
+                    continue;
+                }
+                let lag = old.lags.get(&id).copied().unwrap_or(Lag {
+                    since_ns: old.time_ns,
+                    bytes: 0,
+                    busiest_bytes: 0,
+                });
+                let lag = Lag {
+                    bytes: lag.bytes.saturating_add(gain),
+                    busiest_bytes: lag.busiest_bytes.saturating_add(most),
+                    ..lag
+                };
+                self.lags.insert(id, lag);
+                let for_ns = self.time_ns.saturating_sub(lag.since_ns);
+                if for_ns >= IMBALANCE_NS {
+                    book.write(world, Kind::RailImbalance.on(id), self.time_ns, || {
+                        lag.note(port, busiest, for_ns).proven(is_own)
+                    });
+                }
+            }
+        }
+    }
+}
+
+impl Lag {
+    fn note(&self, port: &Port, busiest: &Port, for_ns: u64) -> Note {
+        let (light, heavy) = (&port.device, &busiest.device);
+        let summary = format!(
+            "Over {}, {light} carried {} while {heavy}, a port of the same speed, carried {}.",
+            duration(for_ns),
+            bytes(self.bytes),
+            bytes(self.busiest_bytes)
+        );
+        let advice = "If the program should stripe evenly, check its choice of devices (NCCL_IB_HCA, UCX_NET_DEVICES, \
+                      UCX_MAX_RNDV_RAILS), and the lighter port's errors, PCIe width and NUMA node.";
+        Note::new(summary, advice)
+            .severity(Severity::Warning)
+            .with(&format!("{light}_bytes"), self.bytes)
+            .with(&format!("{heavy}_bytes"), self.busiest_bytes)
+    }
+}

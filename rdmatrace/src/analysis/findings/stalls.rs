@@ -1,0 +1,269 @@
+//! Requests that do not complete, and sends that crawl for want of a receive.
+
+use std::collections::BTreeMap;
+
+use rdmatrace_common::buckets::LATENCY;
+
+use super::SECOND_NS;
+use super::book::{Book, Key, Kind, Note};
+use super::scene::{Qp, Scene, is_active, needs_receive};
+use super::words::{self, duration};
+use crate::model::*;
+
+/// A QP is stalled when a signaled request has waited this long, and nothing has completed meanwhile.
+pub const STALLED_NS: u64 = 2 * SECOND_NS;
+/// A QP that sends this many packets a second is busy with a long message, and not stalled.
+pub const MOVING_PACKETS_PER_S: u64 = 100;
+/// A send crawls if it takes longer than this while its port is told to wait.
+pub const CRAWL_NS: u64 = 100_000_000;
+/// This many of them make a finding.
+pub const CRAWLING_SENDS: u64 = 3;
+/// How long after a port was told to wait a slow send is put down to that.
+const RNR_RECENT_NS: u64 = 3 * SECOND_NS;
+/// A count of polls tells of the present only if it spans this long.
+const POLL_SPAN_NS: u64 = SECOND_NS / 2;
+
+/// One waiting request.
+#[derive(Clone, Copy, Debug)]
+struct Watch {
+    /// When it was posted or, if that is later, when the request before it completed.
+    since_ns: u64,
+    /// When a frame first showed it, and the polls of its CQ by then.
+    seen_ns: u64,
+    polls: Option<u64>,
+    verdict: Option<Key>,
+}
+
+/// The QPs that wait, or have been slow.
+#[derive(Clone, Debug, Default)]
+pub struct Stalls {
+    watches: BTreeMap<Id, Watch>,
+    crawls: BTreeMap<Id, u64>,
+    /// For each port: when it was last told to wait, and how often in that frame.
+    naks: BTreeMap<Id, (u64, u64)>,
+}
+
+fn send_cq<'a>(world: &'a World, ep: &Ep) -> Option<&'a EvdValues> {
+    Some(&world.evds.get(&ep.send_cq?)?.counters)
+}
+
+fn polls(world: &World, ep: &Ep) -> Option<u64> {
+    send_cq(world, ep)?.get(EvdCounter::Polls)
+}
+
+fn slow_sends(activity: &EpActivity) -> u64 {
+    let sends = activity.latency.as_ref().and_then(|kinds| kinds.get(&Timed::Send));
+    sends.filter(|sends| sends.max_ns > CRAWL_NS).map_or(0, |sends| {
+        let slow = sends.buckets.0.iter().filter(|(index, _)| usize::from(*index) >= LATENCY.index(CRAWL_NS));
+        slow.fold(0, |sum, (_, count)| sum.saturating_add(*count))
+    })
+}
+
+impl Stalls {
+    pub fn step(&mut self, scene: &Scene, book: &mut Book) {
+        let now_ns = scene.now_ns();
+        for id in &scene.changed.forgotten {
+            self.crawls.remove(id);
+        }
+        for port in &scene.changed.ports {
+            let before = scene.previous.ports.get(&port.id).and_then(|port| port.gain(PortMetric::SqRnr));
+            let naks = gained(port.gain(PortMetric::SqRnr), before).filter(|naks| *naks > 0);
+            self.naks.extend(naks.map(|naks| (port.id, (now_ns, naks))));
+        }
+        self.naks.retain(|_, (time_ns, _)| now_ns.saturating_sub(*time_ns) <= RNR_RECENT_NS);
+        for activity in &scene.changed.activity {
+            if activity.waiting.is_some() || !self.watches.is_empty() {
+                self.follow(scene, book, activity);
+            }
+            if !self.naks.is_empty() {
+                self.crawl(scene, book, activity);
+            }
+        }
+        let mut watches = std::mem::take(&mut self.watches);
+        watches.retain(|id, watch| {
+            now_ns.saturating_sub(watch.since_ns) <= STALLED_NS
+                || watch.verdict.is_some_and(|key| book.is_folded(key))
+                || scene.qp(*id).is_some_and(|qp| self.judge(scene, book, qp, watch))
+        });
+        self.watches = watches;
+    }
+
+    /// Starts or ends the watch on a QP whose activity has changed.
+    fn follow(&mut self, scene: &Scene, book: &mut Book, activity: &EpActivity) {
+        let completed = activity.latency.iter().flat_map(|kinds| kinds.values()).map(|it| it.last_ns).max();
+        let has_failed = activity.trouble.as_ref().is_some_and(|trouble| trouble.first_error.is_some());
+        let waiting = activity.waiting.filter(|_| !has_failed);
+        let since_ns = waiting.map(|request| request.posted_ns.max(completed.unwrap_or(0)));
+        let old = self.watches.get(&activity.id).copied();
+        if old.map(|old| old.since_ns) == since_ns {
+            return;
+        }
+        match old.and_then(|old| Some((old.verdict?, old.since_ns))) {
+            // The error says more.
+            Some((key, _)) if has_failed => book.withdraw(key),
+            Some((key, since_ns)) if completed > Some(since_ns) => {
+                book.soften(key, Severity::Warning, "It has completed since.")
+            }
+            _ => {}
+        }
+        match since_ns.zip(scene.world.eps.get(&activity.id)) {
+            Some((since_ns, ep)) => {
+                let watch =
+                    Watch { since_ns, seen_ns: scene.now_ns(), polls: polls(scene.world, ep), verdict: None };
+                self.watches.insert(activity.id, watch);
+            }
+            None => _ = self.watches.remove(&activity.id),
+        }
+    }
+
+    /// Writes the finding of a QP whose request is old, and tells whether to go on watching it.
+    fn judge(&self, scene: &Scene, book: &mut Book, qp: Qp, watch: &mut Watch) -> bool {
+        let (ep, ended_ns) = (qp.ep, scene.ended_ns(qp.ep));
+        let until_ns = ended_ns.unwrap_or(scene.now_ns());
+        let age_ns = until_ns.saturating_sub(watch.since_ns);
+        let is_explained = ep.send_cq.is_some_and(|cq| book.has(Kind::CqOverrun.on(cq)));
+        let Some(request) = qp.activity.waiting.filter(|_| age_ns > STALLED_NS && !is_explained) else {
+            return false;
+        };
+        // Teardown disturbs the evidence, so what was said before it stands.
+        if ended_ns.is_some() && watch.verdict.is_some() {
+            return false;
+        }
+        let is_timely = until_ns.saturating_sub(watch.seen_ns) >= POLL_SPAN_NS;
+        let before = if is_timely { watch.polls } else { polls(scene.previous, ep) };
+        let polls = gained(polls(scene.world, ep), before);
+        let is_armed =
+            send_cq(scene.world, ep).is_some_and(|cq| cq.get(EvdCounter::Arms) > cq.get(EvdCounter::Events));
+        let is_unpolled = polls == Some(0) && !is_armed;
+        let packets_per_s = qp.activity.packets.and_then(|packets| packets.tx_per_s);
+        if packets_per_s >= Some(MOVING_PACKETS_PER_S) && !is_unpolled && watch.verdict.is_none() {
+            return ended_ns.is_none();
+        }
+        let stall = Stall { scene, qp, peer: scene.peer(ep, until_ns), request, age_ns, is_unpolled };
+        let deaf = stall
+            .peer
+            .and_then(|peer| words::why_deaf(scene, ep, peer, watch.since_ns.saturating_add(STALLED_NS)));
+        let is_told_to_wait = scene.port_of(ep).is_some_and(|port| self.naks.contains_key(&port.id));
+        let is_rnr = !is_unpolled && deaf.is_none() && stall.may_be_rnr(is_told_to_wait);
+        let key = if is_rnr { Kind::ReceiverNotReady } else { Kind::Stalled }.on(ep.id).about("stall");
+        watch.verdict.replace(key).filter(|old| *old != key).into_iter().for_each(|old| book.withdraw(old));
+        book.write(scene.world, key, watch.since_ns.saturating_add(STALLED_NS), || {
+            (if is_rnr { stall.not_ready() } else { stall.other(deaf) })
+                .with("age", duration(until_ns.saturating_sub(request.posted_ns)))
+                .with("cq_polled", polls.map(|polls| polls > 0))
+                .with("cq_armed", is_armed.then_some(true))
+                .with("psns_move", packets_per_s.map(|rate| rate > 0))
+                .with("send_window", qp.counter(EpCounter::SendWindow))
+                .with_request(Some(request))
+                .with_peer(ep)
+        });
+        ended_ns.is_none()
+    }
+
+    fn crawl(&mut self, scene: &Scene, book: &mut Book, activity: &EpActivity) -> Option<()> {
+        let slow = Some(slow_sends(activity)).filter(|slow| *slow > 0)?;
+        let before = scene.previous.activity.get(&activity.id).map_or(0, |it| slow_sends(it));
+        let (new, qp) = (slow.checked_sub(before).filter(|new| *new > 0)?, scene.qp(activity.id)?);
+        let (_, naks) = self.naks.get(&scene.port_of(qp.ep)?.id)?;
+        let peer = scene.peer(qp.ep, scene.now_ns());
+        // The port's count is everybody's, so it must at least be enough to account for the delay.
+        let delay_ns = peer.unwrap_or(qp).ep.settings.rnr_delay_ns();
+        delay_ns.is_none_or(|delay_ns| delay_ns.saturating_mul(*naks) >= CRAWL_NS).then_some(())?;
+        let count = self.crawls.entry(activity.id).or_default();
+        *count = count.saturating_add(new);
+        let (count, sends) = (*count, activity.latency.as_ref()?.get(&Timed::Send)?);
+        (count >= CRAWLING_SENDS).then_some(())?;
+        book.write(scene.world, Kind::ReceiverNotReady.on(activity.id).about("crawl"), sends.last_ns, || {
+            let summary = format!(
+                "{count} sends to {} took over {} each while the port got RNR NAKs: likely the peer posts its receives late.",
+                words::peer(qp.ep),
+                duration(CRAWL_NS)
+            );
+            let advice = "Keep more receives posted at the peer, and lower its min_rnr_timer, which each miss waits out: \
+                          0 is the longest, 655 ms, and 12 is 0.64 ms. With rdma_cm, set it with ibv_modify_qp after connecting.";
+            Note::new(summary, advice)
+                .severity(Severity::Warning)
+                .proven(false)
+                .with("slow_sends", count)
+                .with("slowest", duration(sends.max_ns))
+                .with_rnr(qp, peer)
+                .with_peer(qp.ep)
+        });
+        Some(())
+    }
+}
+
+/// A stalled request, with all that bears on it.
+struct Stall<'a> {
+    scene: &'a Scene<'a>,
+    qp: Qp<'a>,
+    peer: Option<Qp<'a>>,
+    request: Request,
+    age_ns: u64,
+    is_unpolled: bool,
+}
+
+impl Stall<'_> {
+    fn peer_is_empty(&self) -> bool {
+        self.peer.and_then(Qp::recv_depth) == Some(0)
+    }
+
+    fn may_be_rnr(&self, is_told_to_wait: bool) -> bool {
+        let settings = &self.qp.ep.settings;
+        // A card may take four times the timeout, and Soft-RoCE takes a retry_cnt of 7 as endless.
+        let patience = settings.ack_timeout_ns().zip(settings.retry_cnt.filter(|count| *count < 7));
+        let is_answered =
+            patience.is_some_and(|(timeout_ns, count)| self.age_ns > 4 * timeout_ns * u64::from(count + 1));
+        needs_receive(self.request.opcode)
+            && self.qp.ep.kind == QpType::Rc
+            && (self.peer_is_empty() || is_told_to_wait || is_answered)
+    }
+
+    fn opening(&self) -> String {
+        let (request, peer) = (words::request(Some(self.request)), words::peer(self.qp.ep));
+        format!("A {request} for {peer} has had no completion for {}", duration(self.age_ns))
+    }
+
+    fn not_ready(&self) -> Note {
+        let likely = if self.peer_is_empty() { "" } else { "likely " };
+        Note::new(
+            format!("{}: {likely}the peer has no receive posted, and this QP keeps retrying.", self.opening()),
+            "Find why the peer does not post receives: it may be stuck, or repost only after it has sent. With rnr_retry 7 \
+             the wait never ends in an error.",
+        )
+        .proven(self.peer_is_empty())
+        .with_rnr(self.qp, self.peer)
+    }
+
+    fn other(&self, deaf: Option<String>) -> Note {
+        let (opening, settings) = (self.opening(), &self.qp.ep.settings);
+        if self.is_unpolled {
+            return Note::new(
+                format!("{opening}, because the program does not poll its CQ."),
+                "The request may well be done. Find what the polling thread is doing (gdb, py-spy): a lock, a GPU \
+                 call or a blocked read. A program that reaps its completions late by design can ignore this.",
+            );
+        }
+        let down = self.scene.port_of(self.qp.ep).filter(|port| port.state.is_some() && !is_active(port));
+        let seen = deaf.or(down.map(|_| "the local port is down".to_owned()));
+        let cause = seen.as_deref().unwrap_or("likely the peer does not answer");
+        let patience = match (settings.timeout, settings.ack_timeout_ns().zip(settings.retry_cnt)) {
+            (Some(0), _) => {
+                " With timeout 0 this QP waits for ever: 14 to 20 would give an error.".to_owned()
+            }
+            (_, Some((timeout_ns, count))) => {
+                format!(
+                    " This QP tries for {} or more before it gives an error.",
+                    duration(timeout_ns * (u64::from(count) + 1))
+                )
+            }
+            _ => String::new(),
+        };
+        let advice =
+            format!("Check that the peer is alive and its QP in RTR or RTS, then the path to it.{patience}");
+        Note::new(format!("{opening}: {cause}."), advice)
+            .proven(seen.is_some())
+            .with("timeout", settings.timeout)
+            .with("retry_cnt", settings.retry_cnt)
+    }
+}

@@ -1,0 +1,1 @@
+//! Each finding where it fires and, close by, where it stays quiet.
