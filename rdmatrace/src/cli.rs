@@ -42,6 +42,8 @@ pub enum Command {
     Serve(command::serve::ServeArgs),
     /// List every counter, with its meaning and its uDAPL name
     Counters(command::counters::CountersArgs),
+    /// Check what works on this host or for one process, and how to mend the rest
+    Doctor(command::doctor::DoctorArgs),
     /// Make RDMA traffic and faults on demand
     #[command(disable_help_flag = true)]
     Gen(command::generate::GenArgs),

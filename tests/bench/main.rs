@@ -9,6 +9,7 @@ use rdmatrace_tests::{Place, Test};
 
 mod bpftrace;
 mod dashboard;
+mod findings;
 mod generator;
 mod loops;
 mod recording;
@@ -18,6 +19,7 @@ type Section = (&'static str, fn(&Test));
 const SECTIONS: &[Section] = &[
     ("loops", loops::run),
     ("recording", recording::run),
+    ("findings", findings::run),
     ("generator", generator::run),
     ("dashboard", dashboard::run),
 ];

@@ -68,6 +68,21 @@ impl Report {
         list(&self["findings"]).iter().filter(|finding| finding["id"] == id).collect()
     }
 
+    /// Fails the test if there is a finding above `info`.
+    #[track_caller]
+    pub fn assert_no_alarm(&self) {
+        let alarms = list(&self["findings"]).iter().filter(|finding| finding["severity"] != "info");
+        let alarms: Vec<String> = alarms.map(Value::to_string).collect();
+        assert!(alarms.is_empty(), "a healthy run has findings:\n{}", alarms.join("\n"));
+    }
+
+    /// Fails the test if the tracer missed anything, or found anything wrong.
+    #[track_caller]
+    pub fn assert_healthy(&self) {
+        self.assert_complete();
+        self.assert_no_alarm();
+    }
+
     /// Fails the test if the tracer says that it missed anything.
     #[track_caller]
     pub fn assert_complete(&self) {

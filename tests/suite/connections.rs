@@ -178,6 +178,7 @@ fn own_messages(t: &Test) {
     let gained = || port_messages().into_iter().zip(&before).map(|((name, now), then)| (name, now - then.1));
     t.wait_for("the port to count every message", || gained().all(|(_, messages)| messages >= 10));
     let report = tracer.interrupt();
+    report.assert_no_alarm();
 
     for (index, (_, _, times)) in pairs.iter().enumerate() {
         let (client, server): (&[_], &[_]) = match index {

@@ -8,6 +8,7 @@ mod connections;
 mod control;
 mod dashboard;
 mod edge;
+mod findings;
 mod fixtures;
 mod generator;
 mod leaving;
@@ -32,6 +33,7 @@ fn main() -> ExitCode {
     suite.area("leaving", leaving::register);
     suite.area("passive", passive::register);
     suite.area("sim", sim::register);
+    suite.area("findings", findings::register);
     suite.area("stat", stat::register);
     suite.area("dashboard", dashboard::register);
     suite.area("generator", generator::register);

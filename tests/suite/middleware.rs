@@ -22,7 +22,7 @@ pub fn trace_pair(t: &Test, tracer: Cmd, server: Cmd, client: &Cmd, port: u16) -
 }
 
 fn assert_no_complaint(report: &Report) {
-    report.assert_complete();
+    report.assert_healthy();
     assert!(list(&report["health"]["gaps"]).is_empty(), "{}", report["health"]);
 }
 

@@ -138,7 +138,7 @@ fn exact(t: &Test, engine: Engine, start: Start, is_65: bool) {
     for ((side, command), pid) in sides.zip(&commands).zip(pids) {
         check(t, &report, pid, &command.to_string(), side);
     }
-    report.assert_complete();
+    report.assert_healthy();
 }
 
 fn check(t: &Test, report: &Report, pid: u32, whose: &str, side: &Side) {

@@ -176,7 +176,7 @@ fn dtestx(t: &Test, engine: Engine) {
         ["-s", "-c -h 192.0.2.1"].map(|side| cmd!("dtestx -P rxe {side}").env("DAT_OVERRIDE", &providers));
     let (report, pids, output) =
         trace_pair(t, engine.stat().arg("--format").arg("dapl"), server, &client, PORT);
-    report.assert_complete();
+    report.assert_healthy();
     for (pid, side) in pids.into_iter().zip([SERVER, CLIENT]) {
         let mut lines = lines_of(&output, pid);
         // Each of its seven requests and receives completes, and up to five spare receives are flushed.

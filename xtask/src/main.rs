@@ -73,7 +73,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Test { long } => return checks::run(sh, long),
         Task::Bench { sections } => {
             compile::groups(sh, &[TRACER, TEST_BED])?;
-            xshell::cmd!(sh, "cargo build --release -p rdmatrace --example busy_recording").run()?;
+            xshell::cmd!(sh, "cargo build --release -p rdmatrace --examples").run()?;
             debian::install(sh, &[debian::BENCH])?;
             let bench = e2e::on_card(sh)?.args(e2e::harness_environment(sh)?).arg("bench").args(sections);
             return Err(Command::from(bench).exec().into());

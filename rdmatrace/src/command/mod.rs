@@ -2,6 +2,7 @@
 
 pub mod counters;
 pub mod dashboard;
+pub mod doctor;
 pub mod generate;
 pub mod live;
 pub mod record;
@@ -29,6 +30,7 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
         Some(Command::Report(args)) => report::run(&args),
         Some(Command::Serve(args)) => serve::run(args).await,
         Some(Command::Counters(args)) => counters::run(&args),
+        Some(Command::Doctor(args)) => doctor::run(&args),
         Some(Command::Gen(args)) => generate::run(&args),
         Some(Command::Sim(args)) => sim::run(&args),
     }

@@ -87,7 +87,17 @@ pub enum Reading {
     Unavailable,
 }
 
+/// Whether a port in this logical state carries traffic, as it does in ACTIVE_DEFER too.
+pub fn is_active_state(state: &str) -> bool {
+    state.starts_with("ACTIVE")
+}
+
 impl Port {
+    /// Whether it is known to carry traffic.
+    pub fn is_active(&self) -> bool {
+        self.state.as_deref().is_some_and(is_active_state)
+    }
+
     /// What a counter of the catalogue gained, whatever this driver calls it. None if it has none, or that is unknown.
     pub fn gain(&self, metric: PortMetric) -> Option<u64> {
         self.sum(metric, |counter| counter.delta)

@@ -1,6 +1,7 @@
 //! Writes reports as text and as data.
 
 pub mod catalogue;
+pub mod checkup;
 pub mod columns;
 mod csv;
 mod dapl;

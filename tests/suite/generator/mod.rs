@@ -2,6 +2,7 @@
 
 mod alone;
 mod faults;
+mod named;
 mod peers;
 mod witness;
 
@@ -14,6 +15,7 @@ pub fn register(suite: &mut Suite) {
     alone::register(suite);
     peers::register(suite);
     faults::register(suite);
+    named::register(suite);
     witness::register(suite);
 }
 

@@ -62,7 +62,7 @@ fn trace_equals_ledger(t: &Test, engine: Engine) {
     // One after another: they poll busily, and so would only slow each other down.
     let lines: Vec<String> = generators.iter().map(|generator| generator.command.to_string()).collect();
     let report = t.launch(engine.stat(), &Cmd::shell(&lines.join(" && "))).finish();
-    report.assert_complete();
+    report.assert_healthy();
 
     let mut wrong = Vec::new();
     for (generator, line) in generators.iter().zip(&lines) {

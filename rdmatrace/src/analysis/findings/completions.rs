@@ -2,7 +2,7 @@
 
 use super::book::{Kind, Note};
 use super::memory::{self, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
-use super::scene::{Qp, Scene, is_active, is_send};
+use super::scene::{Qp, Scene, is_send};
 use super::words::{self, duration, hex, moment};
 use crate::model::*;
 
@@ -98,7 +98,7 @@ impl Case<'_> {
 
     /// A cause of silence that we can see, at either end.
     fn seen_cause(&self) -> Option<String> {
-        let port = self.scene.port_of(self.qp.ep).filter(|port| !is_active(port));
+        let port = self.scene.port_of(self.qp.ep).filter(|port| !port.is_active());
         let down = port.and_then(|port| Some(format!("the local port is {}", port.state.as_ref()?)));
         down.or_else(|| words::why_deaf(self.scene, self.qp.ep, self.peer?, self.error.time_ns))
     }

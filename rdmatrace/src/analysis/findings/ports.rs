@@ -4,7 +4,7 @@ use rdmatrace_common::catalogue::Concern;
 
 use super::SECOND_NS;
 use super::book::{Book, Kind, Note};
-use super::scene::{Scene, is_active, is_active_state};
+use super::scene::Scene;
 use crate::model::*;
 
 /// Some waiting for credit is normal under load. This many ticks a second is congestion.
@@ -55,7 +55,7 @@ pub fn step(scene: &Scene, book: &mut Book) {
         }
         // A port that is down discards what it is given.
         let was_down = kinds.contains(&Kind::LinkDown)
-            || [Some(port), before].into_iter().flatten().any(|it| !is_active(it));
+            || [Some(port), before].into_iter().flatten().any(|it| !it.is_active());
         kinds.sort_unstable();
         kinds.dedup();
         for kind in kinds.into_iter().filter(|kind| *kind != Kind::Congestion || !was_down) {
@@ -110,7 +110,7 @@ fn congestion(port: &Port) -> Note {
 
 fn down(port: &Port) -> Note {
     let (now, advice) = match port.state.as_deref() {
-        _ if is_active(port) => (
+        _ if port.is_active() => (
             "is up again".to_owned(),
             "A link that flaps has a bad cable or transceiver. QPs whose retries ran out meanwhile must be connected anew.",
         ),

@@ -82,7 +82,7 @@ impl<'a> Scene<'a> {
     /// The port `number` of the device of `ia` or, if that is unknown, its first active one.
     pub fn port(&self, ia: Id, number: Option<u8>) -> Option<&'a Port> {
         let device = &self.world.ias.get(&ia)?.device;
-        let is_it = |port: &Port| number.map_or_else(|| is_active(port), |number| port.port == number);
+        let is_it = |port: &Port| number.map_or_else(|| port.is_active(), |number| port.port == number);
         self.world.ports.values().map(Arc::as_ref).find(|port| port.device == *device && is_it(port))
     }
 
@@ -102,15 +102,6 @@ impl<'a> Scene<'a> {
             None => qp.activity.recv_capacity_bytes,
         }
     }
-}
-
-pub fn is_active(port: &Port) -> bool {
-    port.state.as_deref().is_some_and(is_active_state)
-}
-
-/// ACTIVE_DEFER is active too.
-pub fn is_active_state(state: &str) -> bool {
-    state.starts_with("ACTIVE")
 }
 
 /// Whether a request of this kind needs a receive at the peer.

@@ -6,7 +6,7 @@ use rdmatrace_common::buckets::LATENCY;
 
 use super::SECOND_NS;
 use super::book::{Book, Key, Kind, Note};
-use super::scene::{Qp, Scene, is_active, needs_receive};
+use super::scene::{Qp, Scene, needs_receive};
 use super::words::{self, duration};
 use crate::model::*;
 
@@ -244,7 +244,7 @@ impl Stall<'_> {
                  call or a blocked read. A program that reaps its completions late by design can ignore this.",
             );
         }
-        let down = self.scene.port_of(self.qp.ep).filter(|port| port.state.is_some() && !is_active(port));
+        let down = self.scene.port_of(self.qp.ep).filter(|port| port.state.is_some() && !port.is_active());
         let seen = deaf.or(down.map(|_| "the local port is down".to_owned()));
         let cause = seen.as_deref().unwrap_or("likely the peer does not answer");
         let patience = match (settings.timeout, settings.ack_timeout_ns().zip(settings.retry_cnt)) {

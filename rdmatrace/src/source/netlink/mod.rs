@@ -17,7 +17,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use self::dump::{Device, Dump, Dumper};
+use self::dump::Device;
+pub use self::dump::{Dump, Dumper, Owner};
 use self::psn::Load;
 use self::track::Span;
 use self::tracks::Tracks;

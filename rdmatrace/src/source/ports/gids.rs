@@ -1,11 +1,11 @@
 //! Gives each EP its own address, from the port and the GID index that its program chose.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 
 use super::attribute::{self, DEVICES};
-use crate::model::Id;
+use crate::model::{Id, Port};
 use crate::source::Source;
 use crate::source::draft::{Draft, edit};
 use crate::source::targets::Targets;
@@ -33,6 +33,13 @@ fn entry(root: &Path, device: &str, (port, index): Place) -> Entry {
     let (index, port) = (index?, root.join(DEVICES).join(device).join(format!("ports/{port}")));
     let gid: Ipv6Addr = attribute::text(&port, &format!("gids/{index}"))?.parse().ok()?;
     (!gid.is_unspecified()).then(|| (gid, attribute::text(&port, &format!("gid_attrs/types/{index}"))))
+}
+
+/// The entries in use of the GID table that `port` has under `root`, by index.
+pub fn table(root: &Path, port: &Port) -> BTreeMap<u8, (Ipv6Addr, Option<String>)> {
+    (0..=u8::MAX)
+        .filter_map(|index| Some((index, entry(root, &port.device, (port.port, Some(index)))?)))
+        .collect()
 }
 
 impl Gids {

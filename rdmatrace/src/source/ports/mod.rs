@@ -39,6 +39,9 @@ pub struct Ports {
 
 /// Refuses what is plainly no sysfs. An empty folder passes, as `sim` may be about to fill it.
 fn check_root(root: &Path) -> Result<()> {
+    if root == Path::new("/sys") {
+        return Ok(());
+    }
     let remedy = format!(
         "give --sysfs-root the folder that holds {DEVICES}: /sys, a copy of it, or the DIR of `rdmatrace sim`"
     );
@@ -47,12 +50,16 @@ fn check_root(root: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Every port under `root`, read once.
+pub fn snapshot(root: &Path) -> Result<Vec<Port>> {
+    check_root(root)?;
+    Ok(Tree::new(root.to_owned(), PERIOD).read(false).into_iter().map(|reading| reading.port).collect())
+}
+
 impl Ports {
     /// Reads the baseline of every port under `root`, and goes on reading on a thread of its own.
     pub fn open(root: &Path, interval: Duration) -> Result<Self> {
-        if root != Path::new("/sys") {
-            check_root(root)?;
-        }
+        check_root(root)?;
         let mut tree = Tree::new(root.to_owned(), interval);
         let rounds = Paced::start("ports", interval, PERIOD, move |last| tree.read(last))
             .context("cannot start the thread that reads ports")?;

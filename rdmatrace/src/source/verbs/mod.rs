@@ -6,6 +6,7 @@ mod collect;
 mod connections;
 mod control;
 mod inline;
+pub mod inspect;
 mod objects;
 mod probes;
 mod process;

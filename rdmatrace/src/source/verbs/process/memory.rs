@@ -112,6 +112,11 @@ impl Memory {
         self.proc(&format!("map_files/{:x}-{:x}", map.address.0, map.address.1))
     }
 
+    /// The bytes of the name of the device that the context at `address` has open.
+    pub fn device_name(&self, address: u64) -> Option<[u64; 8]> {
+        self.read(self.read::<u64>(address)?.wrapping_add(rdmatrace_common::verbs::DEVICE_NAME))
+    }
+
     /// The descriptors by which the process has verbs devices open.
     pub fn device_fds(&self) -> BTreeSet<u32> {
         let entries = fs::read_dir(self.proc("fd")).into_iter().flatten().flatten();

@@ -178,10 +178,7 @@ impl Tracee {
         if !self.memory.is_private(address) {
             self.memory.refresh()?;
         }
-        let name = self
-            .memory
-            .read::<u64>(address)
-            .and_then(|device| self.memory.read::<[u64; 8]>(device.wrapping_add(verbs::DEVICE_NAME)));
+        let name = self.memory.device_name(address);
         let (Some(name), Some(words), Some(_)) =
             (name, self.read_pointers(address, CONTEXT), scan::context_fd(&self.memory, address))
         else {
