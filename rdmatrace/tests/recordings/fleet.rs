@@ -89,6 +89,19 @@ fn equal_qp_numbers_are_told_apart_by_gid_and_by_lid() {
 }
 
 #[test]
+fn a_connection_within_a_run_is_not_confused_with_its_like_in_another() {
+    let mut hosts = [1, 2].map(Host::new);
+    for host in &mut hosts {
+        let number = std::mem::replace(&mut host.number, 7);
+        host.connect(17, (7, 18));
+        host.connect(18, (7, 17));
+        host.number = number;
+    }
+    let (_folder, files) = record(hosts);
+    assert_eq!(pairs(&json_report(&files, ""), "qp_num"), ["node1:17 node1:18", "node2:17 node2:18"]);
+}
+
+#[test]
 fn reused_numbers_are_paired_by_time_once_the_clocks_are_aligned() {
     let [mut one, mut two] = [1, 2].map(Host::new);
     let mut expected = vec![format!("node1:{} node2:{}", one.connect(5, (2, 6)).0, two.connect(6, (1, 5)).0)];

@@ -62,8 +62,9 @@ pub fn pair(qps: &[Qp]) -> Vec<Option<Peer>> {
                 peers[other] = Some(Peer { place: one, certain });
             }
         };
+        let groups: Vec<_> = groups.into_values().flat_map(|group| apart(qps, group)).collect();
         let (single, reused): (Vec<_>, Vec<_>) =
-            groups.values().partition(|[left, right]| left.len() == 1 && right.len() == 1);
+            groups.iter().partition(|[left, right]| left.len() == 1 && right.len() == 1);
         for [one, other] in single.iter().map(|[left, right]| [left[0], right[0]]) {
             join(one, other, true);
             if let Some((first, second)) = created(one).zip(created(other)) {
@@ -97,6 +98,18 @@ pub fn pair(qps: &[Qp]) -> Vec<Option<Peer>> {
         }
     }
     peers
+}
+
+/// Parts the candidates for the two ends of a connection: first those of each run that has both, then the rest.
+fn apart(qps: &[Qp], sides: [Vec<usize>; 2]) -> Vec<[Vec<usize>; 2]> {
+    let mut runs: BTreeMap<usize, [Vec<usize>; 2]> = BTreeMap::new();
+    for (side, places) in sides.into_iter().enumerate() {
+        places.into_iter().for_each(|place| runs.entry(qps[place].run).or_default()[side].push(place));
+    }
+    let (mut groups, rest): (Vec<_>, Vec<_>) =
+        runs.into_values().partition(|sides| sides.iter().all(|side| !side.is_empty()));
+    groups.push([0, 1].map(|side| rest.iter().flat_map(|sides| &sides[side]).copied().collect()));
+    groups
 }
 
 /// Joins those of two sorted lists of times and places that are each the other's nearest.
