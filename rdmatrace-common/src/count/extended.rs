@@ -3,7 +3,8 @@
 //! A completion goes to a QP as soon as that is certain: by a claim on its wr_id, because the CQ has one QP, or from
 //! the fields that are read. The provider's lock on the CQ guards [`Cq::present`].
 
-use super::{Engine, claims, poll, ring, within};
+use super::ring::Ring;
+use super::{Engine, claims, poll, within};
 use crate::catalogue::{EpCounter, EvdCounter};
 use crate::functions::Field;
 use crate::tables::{Cq, Qp, matching, stage};
@@ -89,7 +90,7 @@ fn is_receive<E: Engine>(engine: E, cq: &Cq, qp: &Qp) -> Option<bool> {
         Some(receives)
     } else {
         // A receive from before we watched that has the wr_id of a send trades places with it, and the counts hold.
-        let may_be_sent = ring::holds(engine, qp, cq.present.wr_id.get());
+        let may_be_sent = Ring::of(engine, qp).holds(cq.present.wr_id.get());
         let may_be_received = qp.recv_depth() > 0 || (qp.recv_unseen.is_set() && !may_be_sent);
         let all_sends_seen =
             qp.matching.get() == matching::SURE && (qp.tail.is_set() || !qp.identity.late.is_set());

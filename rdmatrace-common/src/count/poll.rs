@@ -1,6 +1,6 @@
 //! Counts polls and completions, and times the requests that they retire.
 
-use super::ring::{self, Retired};
+use super::ring::{Retired, Ring};
 use super::{Engine, within};
 use crate::buckets::LATENCY;
 use crate::catalogue::{EpCounter, EvdCounter};
@@ -98,11 +98,9 @@ pub(super) fn sent_or_failed<E: Engine>(
     // Among wr_ids that vary, a match is taken for certain even though earlier requests were not seen.
     let varied = !sure && qp.cell(EpCounter::SendCompletions).is_set() && qp.last_wr_id.get() != wr_id;
     // An error completion's opcode is invalid, so only the CQ and the wr_id tell which queue it is from.
-    let send_cq = qp.cqs[0].get();
-    let may_match = qp.matching.get() != matching::LOST
-        && (status == 0 || send_cq == 0 || send_cq == cq.identity.address.get());
+    let may_match = status == 0 || qp.cqs[0].get() == 0 || qp.cqs[0].get() == cq.identity.address.get();
     let may_learn = status == 0 && (sure || varied) && qp.signaling.get() == signaling::UNKNOWN;
-    let retired = if may_match { ring::retire(engine, qp, wr_id, status != 0, may_learn) } else { None };
+    let retired = if may_match { Ring::of(engine, qp).retire(wr_id, status != 0, may_learn) } else { None };
     if status != 0 {
         return failed(engine, qp, retired, [wr_id, status.into(), vendor_error]);
     }
@@ -187,10 +185,11 @@ fn failed<E: Engine>(
     failure.request.wr_id.set(wr_id);
     if let Some(Retired { request, seq, .. }) = retired {
         failure.request.set(&request.get());
+        let ring = Ring::of(engine, qp);
         // An unsignaled request may have succeeded in silence, and the next with its wr_id have failed.
         let twin = seq + 1 < qp.head.get()
-            && ring::written(engine, qp, seq + 1).is_some_and(|(next, _)| next.wr_id.get() == wr_id);
-        let silent = !ring::expects_completion(qp, Shape(request.shape.get()));
+            && ring.written(seq + 1).is_some_and(|(next, _)| next.wr_id.get() == wr_id);
+        let silent = !ring.expects_completion(Shape(request.shape.get()));
         failure.ambiguous.set(((twin && silent) || qp.matching.get() != matching::SURE).into());
     }
     failure.time_ns.set(engine.now_ns());

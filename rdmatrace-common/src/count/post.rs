@@ -2,9 +2,10 @@
 //!
 //! Send-queue requests are offered when the call begins, and counted when it ends, as far as it accepted them.
 
+use super::Engine;
 use super::claims::{self, Owner};
+use super::ring::Ring;
 use super::tally::Batch;
-use super::{Engine, ring};
 use crate::catalogue::EpCounter::*;
 use crate::functions::Role;
 use crate::request::{Request, Shape};
@@ -47,7 +48,12 @@ fn gather<E: Engine>(engine: E, request: &mut Request, list: u64, count: u64, li
 
 /// The request at `address`, the address of the next, and whether its data could be read.
 #[inline(always)]
-fn read_send<E: Engine>(engine: E, qp: &Qp, address: u64, stamp_ns: u64) -> Option<(Request, u64, bool)> {
+fn read_send<E: Engine>(
+    engine: E,
+    max_sges: u64,
+    address: u64,
+    stamp_ns: u64,
+) -> Option<(Request, u64, bool)> {
     let wr: SendWr = engine.read(address)?;
     let code = wr.opcode.min(opcode::ATOMIC_WRITE as u32 + 1) as u8;
     let rkey = match code {
@@ -64,39 +70,63 @@ fn read_send<E: Engine>(engine: E, qp: &Qp, address: u64, stamp_ns: u64) -> Opti
     };
     // The other opcodes have no data, so the program need not have set their SGE fields.
     let has_data = code <= opcode::FETCH_ADD || code == opcode::SEND_INV || code == opcode::TSO;
-    let whole = !has_data || gather(engine, &mut request, wr.sg_list, wr.num_sge.into(), qp.max_sges.get());
+    let whole = !has_data || gather(engine, &mut request, wr.sg_list, wr.num_sge.into(), max_sges);
     Some((request, wr.next, whole))
+}
+
+/// Puts `request` in the ring, claims its completion on the CQ `claims` unless that is zero, and returns its number.
+#[inline(always)]
+fn remember<E: Engine>(engine: E, qp: &Qp, ring: Ring<E>, claims: u64, request: &Request) -> u64 {
+    if claims != 0 && ring.expects_completion(request.shape) {
+        claims::stake(engine, claims, request.wr_id, Owner { qp: qp.identity.id.get(), receive: false });
+    }
+    ring.push(request)
 }
 
 #[inline(always)]
 fn offer<E: Engine>(engine: E, qp: &Qp, batch: &Batch, request: &Request) {
-    let seq = ring::push(engine, qp, request);
-    let len = batch.len.get();
+    let (ring, len) = (Ring::to_fill(engine, qp), batch.len.get());
+    let seq = remember(engine, qp, ring, qp.send_claims.get(), request);
     if len == 0 {
         batch.first.set(seq);
+        ring.pushed(seq, request.stamp_ns);
     }
     batch.len.set(len + 1);
-    batch.count(request.shape);
-    let cq = qp.send_claims.get();
-    if cq != 0 && ring::expects_completion(qp, request.shape) {
-        claims::stake(engine, cq, request.wr_id, Owner { qp: qp.identity.id.get(), receive: false });
-    }
+    batch.count(request.shape, 1);
 }
 
 /// ibv_post_send begins, with the list at `list`.
 #[inline(always)]
 pub fn offer_list<E: Engine>(engine: E, qp: &Qp, batch: &Batch, list: u64) {
     batch.clear();
-    let stamp_ns = engine.stamp_ns(qp);
-    let [rest] = engine.repeat(MAX_LIST, [list], |_, [address]| {
-        let Some((request, next, whole)) = read_send(engine, qp, *address, stamp_ns) else { return false };
-        offer(engine, qp, batch, &request);
-        if !whole {
-            batch.add(cell::UNREAD, 1);
-        }
-        *address = next;
-        next != 0
-    });
+    let (stamp_ns, ring) = (engine.stamp_ns(qp), Ring::to_fill(engine, qp));
+    let (max_sges, claims) = (qp.max_sges.get(), qp.send_claims.get());
+    // Requests of one shape are counted together: those from `alike` on have `shape`.
+    let [rest, len, alike, shape] =
+        engine.repeat(MAX_LIST, [list, 0, 0, 0], |step, [address, len, alike, shape]| {
+            let Some((request, next, whole)) = read_send(engine, max_sges, *address, stamp_ns) else {
+                return false;
+            };
+            let seq = remember(engine, qp, ring, claims, &request);
+            if request.shape.0 != *shape {
+                if step == 0 {
+                    batch.first.set(seq);
+                } else {
+                    batch.count(Shape(*shape), step - *alike);
+                }
+                (*alike, *shape) = (step, request.shape.0);
+            }
+            if !whole {
+                batch.add(cell::UNREAD, 1);
+            }
+            (*address, *len) = (next, step + 1);
+            next != 0
+        });
+    batch.len.set(len);
+    if len > 0 {
+        batch.count(Shape(shape), len - alike);
+        ring.pushed(batch.first.get(), stamp_ns);
+    }
     if rest != 0 {
         batch.add(cell::UNREAD, 1);
     }
@@ -126,18 +156,18 @@ pub fn accept<E: Engine>(engine: E, qp: &Qp, batch: &Batch) {
 #[inline(always)]
 fn withdraw<E: Engine>(engine: E, qp: &Qp, batch: &Batch, accepted: u64) {
     let (first, len) = (batch.first.get().wrapping_add(accepted), batch.len.get().saturating_sub(accepted));
-    let cq = qp.send_claims.get();
+    let (cq, ring) = (qp.send_claims.get(), Ring::of(engine, qp));
     if cq != 0 && qp.matching.get() != matching::LOST {
         engine.repeat(len.min(MAX_LIST), [], |step, []| {
-            if let Some((kept, shape)) = ring::written(engine, qp, first.wrapping_add(step))
-                && ring::expects_completion(qp, shape)
+            if let Some((kept, shape)) = ring.written(first.wrapping_add(step))
+                && ring.expects_completion(shape)
             {
                 claims::take(engine, cq, kept.wr_id.get());
             }
             true
         });
     }
-    ring::withdraw(engine, qp, first, len);
+    ring.withdraw(first, len);
     batch.len.set(accepted);
 }
 
@@ -148,14 +178,16 @@ pub fn refuse_list<E: Engine>(engine: E, qp: &Qp, batch: &Batch, list: u64, bad:
     let now_ns = engine.now_ns();
     let [address, mut accepted] =
         engine.repeat(batch.len.get().min(MAX_LIST), [list, 0], |step, [address, accepted]| {
-            let Some((request, next, whole)) = read_send(engine, qp, *address, now_ns) else { return false };
+            let Some((request, next, whole)) = read_send(engine, qp.max_sges.get(), *address, now_ns) else {
+                return false;
+            };
             if step == 0 || *address == bad {
                 batch.suspect.set(&request);
             }
             if *address == bad {
                 return false;
             }
-            batch.count(request.shape);
+            batch.count(request.shape, 1);
             if !whole {
                 batch.add(cell::UNREAD, 1);
             }

@@ -16,60 +16,16 @@ pub fn place_of(seq: u64, ring_len: u64) -> (u64, u64) {
     ((seq / CHUNK_REQUESTS) << 52, seq & ring_len.wrapping_sub(1))
 }
 
-/// The request `seq`, unless the thread that took that number has not written it yet.
-#[inline(always)]
-pub(super) fn written<'a, E: Engine>(engine: E, qp: &Qp, seq: u64) -> Option<(&'a Kept, Shape)> {
-    let (lap, index) = place_of(seq, qp.ring_len.get());
-    let kept = engine.place(qp, index, false)?;
-    let shape = kept.shape.get();
-    (shape & (Shape::LAP | Shape::PRESENT) == lap | Shape::PRESENT).then_some((kept, Shape(shape)))
-}
-
-#[inline(always)]
-fn choose_len<E: Engine>(engine: E, qp: &Qp) {
-    // A provider may take up to twice what it reports, and the list that it refuses passes through the ring too.
-    let wanted = match qp.max_send_wr.get() {
-        0 => DEFAULT_RING,
-        limit => (limit.min(MAX_RING) * 4).next_power_of_two(),
-    };
-    let promised = &engine.shared().ring_requests;
-    let len =
-        if promised.get() < RING_BUDGET { wanted.clamp(CHUNK_REQUESTS, MAX_RING) } else { CHUNK_REQUESTS };
-    if engine.replace(&qp.ring_len, 0, len) {
-        engine.add_shared(promised, len);
-    }
-}
-
-/// Appends `request`, and returns its sequence number.
-#[inline(always)]
-pub(super) fn push<E: Engine>(engine: E, qp: &Qp, request: &Request) -> u64 {
-    if qp.matching.get() == matching::LOST {
-        return 0;
-    }
-    if !qp.ring_len.is_set() {
-        choose_len(engine, qp);
-    }
-    let (tail, len) = (qp.tail.get(), qp.ring_len.get());
-    let seq = engine.add(&qp.head, 1);
-    let (lap, index) = place_of(seq, len);
-    match engine.place(qp, index, true) {
-        Some(kept) if seq.wrapping_sub(tail) < len => {
-            kept.set(&Request { shape: Shape(request.shape.0 | lap), ..*request })
-        }
-        _ => qp.matching.set(matching::LOST),
-    }
-    if seq == qp.tail.get() {
-        qp.oldest_ns.set(request.stamp_ns);
-    }
-    seq
-}
-
-/// Takes back the `len` requests from `first` on, which must be the newest.
-#[inline(always)]
-pub(super) fn withdraw<E: Engine>(engine: E, qp: &Qp, first: u64, len: u64) {
-    if len > 0 && !engine.replace(&qp.head, first.wrapping_add(len), first) {
-        qp.matching.set(matching::LOST);
-    }
+/// One QP's ring, with what is read of it only once in a call.
+#[derive(Clone, Copy)]
+pub(super) struct Ring<'a, E> {
+    engine: E,
+    qp: &'a Qp,
+    /// Zero if requests are no longer kept.
+    len: u64,
+    tail: u64,
+    /// A request that has any of these bits gets a completion when it succeeds.
+    signaled: u64,
 }
 
 /// The request that a completion belongs to.
@@ -80,103 +36,169 @@ pub(super) struct Retired<'a> {
     pub run_ns: u64,
 }
 
-/// Marks the oldest request that `wr_id` can be the completion of as done, and retires what that allows.
-///
-/// If the completion `failed`, an unsignaled request can be the one. If it fits no signaled request and we `may_learn`
-/// whether the QP signals them all, that can too.
-#[inline(always)]
-pub(super) fn retire<'a, E: Engine>(
-    engine: E,
-    qp: &Qp,
-    wr_id: u64,
-    failed: bool,
-    may_learn: bool,
-) -> Option<Retired<'a>> {
-    let tail = qp.tail.get();
-    let [found, run_ns, overtaken, unflagged] = engine.repeat(
-        outstanding(qp, tail),
-        [NONE, 0, 0, NONE],
-        |step, [found, run_ns, overtaken, unflagged]| {
-            let Some((kept, shape)) = written(engine, qp, tail + step) else {
-                *overtaken = 1;
+impl<'a, E: Engine> Ring<'a, E> {
+    /// The ring of `qp`.
+    #[inline(always)]
+    pub fn of(engine: E, qp: &'a Qp) -> Self {
+        let len = if qp.matching.get() == matching::LOST { 0 } else { qp.ring_len.get() };
+        let signaled = if qp.signaling.get() == signaling::ALL { Shape::PRESENT } else { Shape::SIGNALED };
+        Self { engine, qp, len, tail: qp.tail.get(), signaled }
+    }
+
+    /// The same, which gets its size now if it has none.
+    #[inline(always)]
+    pub fn to_fill(engine: E, qp: &'a Qp) -> Self {
+        if !qp.ring_len.is_set() {
+            // A provider may take twice what it reports, and the list that it refuses passes through the ring too.
+            let wanted = match qp.max_send_wr.get() {
+                0 => DEFAULT_RING,
+                limit => (limit.min(MAX_RING) * 4).next_power_of_two(),
+            };
+            let promised = &engine.shared().ring_requests;
+            let len = if promised.get() < RING_BUDGET {
+                wanted.clamp(CHUNK_REQUESTS, MAX_RING)
+            } else {
+                CHUNK_REQUESTS
+            };
+            if engine.replace(&qp.ring_len, 0, len) {
+                engine.add_shared(promised, len);
+            }
+        }
+        Self::of(engine, qp)
+    }
+
+    /// Whether a request of `shape` gets a completion when it succeeds.
+    #[inline(always)]
+    pub fn expects_completion(self, shape: Shape) -> bool {
+        shape.has(self.signaled)
+    }
+
+    /// The request `seq`, unless the thread that took that number has not written it yet.
+    #[inline(always)]
+    pub fn written(self, seq: u64) -> Option<(&'a Kept, Shape)> {
+        let (lap, index) = place_of(seq, self.len);
+        let kept = self.engine.place(self.qp, index, false)?;
+        let shape = kept.shape.get();
+        (shape & (Shape::LAP | Shape::PRESENT) == lap | Shape::PRESENT).then_some((kept, Shape(shape)))
+    }
+
+    /// Appends `request`, and returns its sequence number.
+    #[inline(always)]
+    pub fn push(self, request: &Request) -> u64 {
+        let seq = self.engine.add(&self.qp.head, 1);
+        let (lap, index) = place_of(seq, self.len);
+        // The tail may have moved on since it was read.
+        let has_room =
+            seq.wrapping_sub(self.tail) < self.len || seq.wrapping_sub(self.qp.tail.get()) < self.len;
+        match if has_room { self.engine.place(self.qp, index, true) } else { None } {
+            Some(kept) => kept.set(&Request { shape: Shape(request.shape.0 | lap), ..*request }),
+            None => self.qp.matching.set(matching::LOST),
+        }
+        seq
+    }
+
+    /// The requests from `first` on, stamped `stamp_ns`, have been appended.
+    #[inline(always)]
+    pub fn pushed(self, first: u64, stamp_ns: u64) {
+        if first == self.qp.tail.get() {
+            self.qp.oldest_ns.set(stamp_ns);
+        }
+    }
+
+    /// Takes back the `len` requests from `first` on, which must be the newest.
+    #[inline(always)]
+    pub fn withdraw(self, first: u64, len: u64) {
+        if len > 0 && !self.engine.replace(&self.qp.head, first.wrapping_add(len), first) {
+            self.qp.matching.set(matching::LOST);
+        }
+    }
+
+    /// The number of requests in it.
+    #[inline(always)]
+    fn outstanding(self) -> u64 {
+        self.qp.head.get().saturating_sub(self.tail).min(self.len).min(MAX_RING)
+    }
+
+    /// Marks the oldest request that `wr_id` can be the completion of as done, and retires what that allows.
+    ///
+    /// If the completion `failed`, an unsignaled request can be the one. If it fits no signaled request and we
+    /// `may_learn` whether the QP signals them all, the oldest can too.
+    #[inline(always)]
+    pub fn retire(self, wr_id: u64, failed: bool, may_learn: bool) -> Option<Retired<'a>> {
+        let Self { engine, qp, tail, .. } = self;
+        let candidate = if failed { Shape::PRESENT } else { self.signaled };
+        // `run` is the first of the unsignaled requests since the last signaled one.
+        let [mut found, mut run] = engine.repeat(self.outstanding(), [NONE, tail], |step, [found, run]| {
+            let seq = tail + step;
+            let Some((kept, shape)) = self.written(seq) else {
+                *run = seq + 1;
                 return true;
             };
-            let (fits, expected) = (kept.wr_id.get() == wr_id, expects_completion(qp, shape));
-            if shape.has(Shape::DONE) {
-                *run_ns = 0;
-            } else if fits
-                && (expected || failed)
+            if !shape.has(candidate) {
+                return true;
+            }
+            if !shape.has(Shape::DONE)
+                && kept.wr_id.get() == wr_id
                 && engine.replace(&kept.shape, shape.0, shape.0 | Shape::DONE)
             {
-                *found = tail + step;
+                *found = seq;
                 return false;
-            } else if expected {
-                (*run_ns, *overtaken) = (0, 1);
-            } else if *run_ns == 0 {
-                *run_ns = kept.stamp_ns.get();
-                *unflagged = if fits && step == 0 { tail } else { NONE };
+            }
+            if self.expects_completion(shape) {
+                *run = seq + 1;
             }
             true
-        },
-    );
-    let (found, run_ns) = match found {
-        NONE if may_learn && unflagged != NONE => {
+        });
+        if found == NONE {
+            if !may_learn || self.outstanding() == 0 || self.written(tail)?.0.wr_id.get() != wr_id {
+                return None;
+            }
             qp.signaling.set(signaling::ALL);
-            (unflagged, 0)
+            (found, run) = (tail, tail);
+        } else if may_learn && run != found {
+            qp.signaling.set(signaling::FLAGGED);
         }
-        NONE => return None,
-        _ => (found, run_ns),
-    };
-    if may_learn && run_ns != 0 {
-        qp.signaling.set(signaling::FLAGGED);
-    }
-    let request = written(engine, qp, found)?.0;
-    if overtaken != 0 {
-        qp.disordered.set(1);
-    }
-    let tail = if qp.disordered.is_set() { end_of_done(engine, qp) } else { found + 1 };
-    engine.raise(&qp.tail, tail);
-    if tail != qp.head.get()
-        && let Some((oldest, _)) = written(engine, qp, tail)
-    {
-        qp.oldest_ns.set(oldest.stamp_ns.get());
-    }
-    Some(Retired { request, seq: found, run_ns })
-}
-
-/// Whether a request with `wr_id` is outstanding.
-#[inline(always)]
-pub(super) fn holds<E: Engine>(engine: E, qp: &Qp, wr_id: u64) -> bool {
-    let tail = qp.tail.get();
-    let [found] = engine.repeat(outstanding(qp, tail), [0], |step, [found]| {
-        let fits = |(kept, shape): (&Kept, Shape)| !shape.has(Shape::DONE) && kept.wr_id.get() == wr_id;
-        *found = written(engine, qp, tail + step).is_some_and(fits).into();
-        *found == 0
-    });
-    found != 0
-}
-
-#[inline(always)]
-fn outstanding(qp: &Qp, tail: u64) -> u64 {
-    qp.head.get().saturating_sub(tail).min(MAX_RING)
-}
-
-/// Where the tail can go when completions come out of order: past the last one before the first that is still due.
-#[inline(always)]
-fn end_of_done<E: Engine>(engine: E, qp: &Qp) -> u64 {
-    let tail = qp.tail.get();
-    let [end] = engine.repeat(outstanding(qp, tail), [tail], |step, [end]| {
-        let Some((_, shape)) = written(engine, qp, tail + step) else { return false };
-        if shape.has(Shape::DONE) {
-            *end = tail + step + 1;
+        let request = self.written(found)?.0;
+        let run_ns =
+            if run == found { 0 } else { self.written(run).map_or(0, |(first, _)| first.stamp_ns.get()) };
+        if run != tail {
+            qp.disordered.set(1);
         }
-        shape.has(Shape::DONE) || !expects_completion(qp, shape)
-    });
-    end
-}
+        let tail = if qp.disordered.is_set() {
+            Self::of(engine, qp).end_of_done().max(if run == tail { found + 1 } else { 0 })
+        } else {
+            found + 1
+        };
+        engine.raise(&qp.tail, tail);
+        if tail != qp.head.get()
+            && let Some((oldest, _)) = self.written(tail)
+        {
+            qp.oldest_ns.set(oldest.stamp_ns.get());
+        }
+        Some(Retired { request, seq: found, run_ns })
+    }
 
-/// Whether a request of `shape` gets a completion when it succeeds.
-#[inline(always)]
-pub(super) fn expects_completion(qp: &Qp, shape: Shape) -> bool {
-    shape.has(Shape::SIGNALED) || qp.signaling.get() == signaling::ALL
+    /// Whether a request with `wr_id` is outstanding.
+    #[inline(always)]
+    pub fn holds(self, wr_id: u64) -> bool {
+        let [found] = self.engine.repeat(self.outstanding(), [0], |step, [found]| {
+            let fits = |(kept, shape): (&Kept, Shape)| !shape.has(Shape::DONE) && kept.wr_id.get() == wr_id;
+            *found = self.written(self.tail + step).is_some_and(fits).into();
+            *found == 0
+        });
+        found != 0
+    }
+
+    /// Where the tail can go when completions come out of order: past the last one before the first that is still due.
+    #[inline(always)]
+    fn end_of_done(self) -> u64 {
+        let [end] = self.engine.repeat(self.outstanding(), [self.tail], |step, [end]| {
+            let Some((_, shape)) = self.written(self.tail + step) else { return false };
+            if shape.has(Shape::DONE) {
+                *end = self.tail + step + 1;
+            }
+            shape.has(Shape::DONE) || !self.expects_completion(shape)
+        });
+        end
+    }
 }

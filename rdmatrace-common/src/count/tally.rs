@@ -69,9 +69,9 @@ impl Batch {
         self.used.set(used | 1 << cell);
     }
 
-    /// Counts one request.
+    /// Counts `times` requests of one shape.
     #[inline(always)]
-    pub(super) fn count(&self, shape: Shape) {
+    pub(super) fn count(&self, shape: Shape, times: u64) {
         let add = |counter: EpCounter, amount| self.add(cell::of(counter), amount);
         let counter = match shape.opcode() {
             opcode::WRITE => PostWrite,
@@ -82,17 +82,17 @@ impl Batch {
             opcode::FETCH_ADD => PostFetchAdd,
             _ => PostOther,
         };
-        add(counter, 1);
+        add(counter, times);
         if counter <= PostRead {
             // In the catalogue, the bytes of each of these follow it.
-            self.add(cell::of(counter) + 1, shape.bytes());
+            self.add(cell::of(counter) + 1, shape.bytes() * times);
         }
-        self.add(SIZE.index(shape.bytes()), 1);
+        self.add(SIZE.index(shape.bytes()), times);
         if shape.has(Shape::SIGNALED) {
-            add(PostSignaled, 1);
+            add(PostSignaled, times);
         }
         if shape.has(Shape::INLINE) {
-            add(PostInline, 1);
+            add(PostInline, times);
         }
     }
 

@@ -65,6 +65,13 @@ fn allow_many_descriptors() -> Result<()> {
     Ok(setrlimit(Resource::RLIMIT_NOFILE, most, most)?)
 }
 
+async fn or_never(future: Option<impl Future<Output = ()>>) {
+    match future {
+        Some(future) => future.await,
+        None => std::future::pending().await,
+    }
+}
+
 impl Session {
     /// Attaches or launches, and returns once counting has begun.
     pub async fn begin(plan: Plan) -> Result<(Self, Origin)> {
@@ -130,20 +137,19 @@ impl Session {
         while self.targets.scope == Scope::Host || !self.targets.is_empty() || has_children {
             let grace = self.interrupted_at.filter(|_| is_stopping).map(|at| at + EXIT_GRACE);
             let end = deadline.max(grace);
-            let woken = async { Tracer::woken(self.tracer.as_ref()?).await.into() };
             tokio::select! {
                 () = stop.notified(), if !is_stopping => {
                     is_stopping = true;
                     deadline = Some(Instant::now() + if has_children { SIGNAL_GRACE } else { Duration::ZERO });
                 }
-                Some(()) = async { time::sleep_until(end?).await.into() } => break,
+                () = or_never(end.map(time::sleep_until)) => break,
                 () = hurry.notified() => ticks.reset_immediately(),
                 _ = ticks.tick() => if let Ok(slot) = frames.try_reserve() {
                     slot.send(self.sample(false));
                 },
                 id = self.targets.exit() => self.exited(id),
                 _ = children.recv(), if has_children => has_children = self.follow_children(),
-                Some(()) = woken => if let Some(tracer) = &mut self.tracer {
+                () = or_never(self.tracer.as_ref().map(Tracer::woken)) => if let Some(tracer) = &mut self.tracer {
                     tracer.drain(&mut self.draft, &mut self.targets);
                     tracer.catch_up(&mut self.draft);
                 },

@@ -11,6 +11,8 @@ use procfs::process::Process;
 
 /// What a system call returns inside the kernel to be restarted unless a signal handler runs.
 const RESTART_UNLESS_HANDLED: i64 = -514;
+/// How a stop at a system call shows. Unlike a plain SIGTRAP, it is no signal that our death could deliver.
+const SYSCALL_STOP: i32 = libc::SIGTRAP | 0x80;
 const IGNORED_BY_DEFAULT: [i32; 4] = [libc::SIGCHLD, libc::SIGURG, libc::SIGWINCH, libc::SIGCONT];
 
 /// Something that happened to a thread of the tree. Unless it has exited, it waits for [`resume`].
@@ -18,7 +20,7 @@ const IGNORED_BY_DEFAULT: [i32; 4] = [libc::SIGCHLD, libc::SIGURG, libc::SIGWINC
 pub enum Change {
     /// With the status that a shell would give.
     Exited(u8),
-    /// This thread has made the given thread or process, or is itself new.
+    /// This thread has made the given thread or process, or is itself new, or has stopped because we asked.
     Born(u32),
     /// `from_a_thread` if it was not the process's main thread that did.
     Executed { from_a_thread: bool },
@@ -31,7 +33,10 @@ pub enum Change {
 /// Traces the process `pid`, and all that it starts.
 pub fn seize(pid: u32) -> nix::Result<()> {
     let births = Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACEVFORK | Options::PTRACE_O_TRACECLONE;
-    ptrace::seize(Pid::from_raw(pid as i32), births | Options::PTRACE_O_TRACEEXEC)
+    ptrace::seize(
+        Pid::from_raw(pid as i32),
+        births | Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_TRACESYSGOOD,
+    )
 }
 
 /// The thread that has the next change, which stays to be taken. It fails when we have no child left.
@@ -62,6 +67,7 @@ pub fn take(tid: u32) -> Option<Change> {
     let change = match (status >> 16, libc::WSTOPSIG(status)) {
         _ if libc::WIFEXITED(status) => Change::Exited(libc::WEXITSTATUS(status) as u8),
         _ if libc::WIFSIGNALED(status) => Change::Exited(128 + libc::WTERMSIG(status) as u8),
+        (0, SYSCALL_STOP) => Change::Born(tid),
         (0, signal) => Change::Signal(signal),
         (libc::PTRACE_EVENT_EXEC, _) => Change::Executed { from_a_thread: message() != tid },
         (libc::PTRACE_EVENT_STOP, libc::SIGTRAP) => Change::Born(tid),
@@ -81,21 +87,18 @@ pub fn has_kernels_sigurg(tid: u32) -> bool {
     stop_reason(tid) == Some((libc::SIGURG, libc::SI_KERNEL))
 }
 
-/// Whether thread `tid` has stopped only because we asked, so that its registers are those that it goes on with.
+/// Whether thread `tid` has stopped only because someone asked, so that its registers are those that it goes on with.
 pub fn is_borrowable(tid: u32) -> bool {
-    stop_reason(tid) == Some((libc::SIGTRAP, libc::PTRACE_EVENT_STOP << 8 | libc::SIGTRAP))
-        || has_kernels_sigurg(tid)
+    stop_reason(tid).is_some_and(|(_, code)| code >> 8 == libc::PTRACE_EVENT_STOP) || has_kernels_sigurg(tid)
 }
 
-/// Lets the borrowed thread `tid` carry on if it has stopped. Anything but a signal is left to be taken.
-pub fn nudge(tid: u32) {
-    if is_borrowable(tid) {
-        resume(tid, Change::Signal(libc::SIGURG), true);
-    } else if stop_reason(tid).is_some_and(|(_, code)| code >> 8 <= 0)
-        && let Some(change) = take(tid)
-    {
-        resume(tid, change, false);
-    }
+/// Lets the borrowed thread `tid` run to the start or the end of a system call, with any signal that is not ours.
+pub fn run_to_next_call(tid: u32) {
+    let is_signal =
+        |(_, code): &(i32, i32)| *code != SYSCALL_STOP && code >> 8 <= 0 && !has_kernels_sigurg(tid);
+    let signal = stop_reason(tid).filter(is_signal).map_or(0, |(signal, _)| signal);
+    // SAFETY: the request takes no pointer.
+    unsafe { libc::ptrace(libc::PTRACE_SYSCALL, tid, 0_usize, signal as usize) };
 }
 
 /// The parent of `tid`, if that is a process rather than a thread of one.

@@ -12,11 +12,11 @@ use rdmatrace_common::tables::{
 use rdmatrace_common::verbs;
 use zerocopy::FromZeros;
 
-use super::Kit;
 use super::activity::{self, Clock};
 use super::objects::Objects;
 use super::probes::programs::Programs;
 use super::tracee::Tracee;
+use super::{Kit, inline};
 use crate::model::{
     Counter, Engine, EpCounter, EvdCounter, Happening, Id, QpState, QpType, SrqCounter, SrqValues,
 };
@@ -409,7 +409,7 @@ pub fn seed_cqs(programs: &Programs, pid: u32, qps: &[(u64, verbs::Qp)]) {
 /// Frees what the kernel keeps by address and by thread for process `pid`.
 pub fn forget_process(kit: &mut Kit, pid: u32, had_objects: bool) {
     let programs = &kit.programs;
-    programs.threads.remove(u64::from(pid) << 32 | u64::from(pid));
+    kit.cost.retire(programs, u64::from(pid) << 32 | u64::from(pid));
     if programs.settings.cookies == 0 {
         programs.points.retain(|point, _| point.pid != u64::from(pid));
     }
@@ -432,7 +432,7 @@ fn shared_losses(shared: &Shared, max_queues: usize, draft: &mut Draft) {
     }
 }
 
-/// Puts what the probes could not count in `health`, and frees the state of threads that have exited.
+/// Puts what the probes could not count in `health`, with what they cost.
 pub fn losses(kit: &mut Kit, draft: &mut Draft) {
     let globals = kit.programs.globals();
     shared_losses(&globals.shared, MAX_QUEUES as usize, draft);
@@ -443,7 +443,10 @@ pub fn losses(kit: &mut Kit, draft: &mut Draft) {
         );
         draft.world.health.miss("calls-lost", detail);
     }
-    kit.programs.threads.retain(|key, _| {
-        std::fs::exists(format!("/proc/{}/task/{}", key >> 32, *key as u32)).unwrap_or(true)
-    });
+    let in_probes = kit.cost.total_ns(&kit.programs, &mut kit.linker, &mut kit.images);
+    draft.world.health.cost_ns = match kit.engine {
+        Engine::Inline => Some(in_probes.unwrap_or(0).saturating_add(inline::cost_ns(&draft.world)))
+            .max(draft.world.health.cost_ns),
+        _ => in_probes,
+    };
 }

@@ -20,6 +20,7 @@ use rdmatrace_common::calls::Target;
 
 use self::connections::Connections;
 use self::probes::Linker;
+use self::probes::cost::Cost;
 use self::probes::programs::Programs;
 use self::process::image::Images;
 use self::tracee::Tracee;
@@ -46,6 +47,7 @@ struct Kit {
     programs: Programs,
     images: Images,
     connections: Connections,
+    cost: Cost,
     gids: Gids,
 }
 
@@ -83,6 +85,7 @@ impl Tracer {
             linker: Linker::default(),
             images: Images::default(),
             connections: Connections::default(),
+            cost: Cost::default(),
             gids: Gids::new("/sys".into()),
         };
         Ok(Self { kit, tracees: HashMap::new(), held: HashSet::new(), destroyed: 0, quiet_at: None })
@@ -178,8 +181,7 @@ impl Tracer {
     /// Does what can wait until the calls are answered: wraps what is left, and scans a little more memory.
     pub fn catch_up(&mut self, draft: &mut Draft) {
         for tracee in self.tracees.values_mut() {
-            let scanned =
-                tracee.wrap(&mut self.kit, None, &[]).and_then(|_| tracee.scan_on(&mut self.kit, draft));
+            let scanned = tracee.wrap(&mut self.kit, &[]).and_then(|_| tracee.scan_on(&mut self.kit, draft));
             tracee.report(draft, scanned);
         }
     }

@@ -63,8 +63,10 @@ fn stop_all(pid: u32, is_seized: bool) -> Result<Vec<u32>> {
         }
         let thread = |tid: &u32| Pid::from_raw(*tid as i32);
         // Our thread of a moment ago may not have let go of it yet.
-        let seize =
-            |tid| ptrace::seize(thread(tid), Options::empty()) != Err(Errno::EPERM) || has_exited(pid, *tid);
+        let seize = |tid| {
+            ptrace::seize(thread(tid), Options::PTRACE_O_TRACESYSGOOD) != Err(Errno::EPERM)
+                || has_exited(pid, *tid)
+        };
         if !is_seized && !new.iter().all(|tid| wait_until(|| seize(tid))) {
             bail!("cannot be stopped with ptrace, as under a debugger");
         }

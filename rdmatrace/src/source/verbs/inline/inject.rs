@@ -4,6 +4,7 @@
 //! The stub has no branch and leaves the flags and the stack alone. If a call fails, the rest fail harmlessly too.
 
 use std::ffi::CString;
+use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use libc::user_regs_struct;
@@ -19,8 +20,6 @@ use crate::source::verbs::process::memory::Memory;
 const PAGE_BYTES: u64 = 4096;
 /// The most room that the stub needs.
 const STUB_BYTES: usize = 512;
-/// How long a held thread waits in the stub for the pointers to be wrapped, should we die meanwhile.
-const WAIT_SECONDS: u64 = 10;
 const PTRACE_GET_RSEQ_CONFIGURATION: libc::c_uint = 0x420f;
 
 /// An argument of one of the stub's system calls.
@@ -33,15 +32,13 @@ pub enum Argument {
     Descriptor,
     /// The address of the memfd's name.
     Name,
-    /// The address of the time to wait.
-    Timeout,
 }
 
 /// The stub's system calls. The first gives the descriptor, and the second the region's address.
 ///
 /// The file stays empty until we size it, because a limit on file sizes would kill the target for doing that.
-pub const CALLS: [(i64, &[Argument]); 8] = {
-    use Argument::{Constant as C, Descriptor, Name, Region, Timeout};
+pub const CALLS: [(i64, &[Argument]); 7] = {
+    use Argument::{Constant as C, Descriptor, Name, Region};
     use libc::*;
     const READ_WRITE: Argument = C((PROT_READ | PROT_WRITE) as u64);
     const PRIVATE: Argument = C((MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED) as u64);
@@ -53,7 +50,6 @@ pub const CALLS: [(i64, &[Argument]); 8] = {
         (SYS_mmap, &[Region(MARK), C(PAGE_BYTES), READ_WRITE, PRIVATE, C(u64::MAX), C(0)]),
         (SYS_madvise, &[Region(MARK), C(PAGE_BYTES), C(MADV_WIPEONFORK as u64)]),
         (SYS_mprotect, &[Region(0), C(MARK), C((PROT_READ | PROT_EXEC) as u64)]),
-        (SYS_futex, &[Region(MARK), C((FUTEX_WAIT | FUTEX_PRIVATE_FLAG) as u64), C(0), Timeout]),
     ]
 };
 
@@ -90,28 +86,27 @@ impl Code {
     }
 }
 
-/// The stub for `address`, and the offset of its first instruction. It ends by going on as `resume` says.
-fn stub(address: u64, resume: &user_regs_struct, wait_seconds: u64) -> Result<(Vec<u8>, u64)> {
+/// The stub for `address`, and the addresses of its first instruction and of the one after its last system call.
+///
+/// It ends by going on as `resume` says.
+fn stub(address: u64, resume: &user_regs_struct) -> Result<(Vec<u8>, Range<u64>)> {
     use register::*;
-    let mut code = Code([wait_seconds, 0].map(u64::to_le_bytes).concat());
-    let name = address + code.0.len() as u64;
-    code.0.extend(CString::new(NAME)?.as_bytes_with_nul());
-    let start = code.0.len() as u64;
+    let mut code = Code(CString::new(NAME)?.into_bytes_with_nul());
+    let start = address + code.0.len() as u64;
     for (index, (number, arguments)) in CALLS.into_iter().enumerate() {
         for (argument, to) in arguments.iter().zip(ARGUMENTS) {
             match *argument {
                 Argument::Constant(value) => code.mov(to, value),
                 Argument::Region(offset) => code.lea(to, R13, offset as u32),
                 Argument::Descriptor => code.lea(to, RBX, 0),
-                Argument::Name => code.mov(to, name),
-                Argument::Timeout => code.mov(to, address),
+                Argument::Name => code.mov(to, address),
             }
         }
         code.mov(RAX, number as u64);
         code.0.extend([0x0f, 0x05]);
         [RBX, R13].get(index).into_iter().for_each(|kept| code.lea(*kept, RAX, 0));
     }
-    let r = resume;
+    let (calls, r) = (start..address + code.0.len() as u64, resume);
     let saved = [r.rax, r.rcx, r.rbx, r.r11, r.r13, r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9];
     [RAX, RCX, RBX, R11, R13]
         .into_iter()
@@ -121,7 +116,7 @@ fn stub(address: u64, resume: &user_regs_struct, wait_seconds: u64) -> Result<(V
     // jmp [rip], followed by the address.
     code.0.extend([0xff, 0x25, 0, 0, 0, 0].into_iter().chain(r.rip.to_le_bytes()));
     ensure!(code.0.len() <= STUB_BYTES, "the stub has outgrown its room");
-    Ok((code.0, start))
+    Ok((code.0, calls))
 }
 
 /// `registers` as the kernel would leave them, which makes an interrupted system call again.
@@ -157,7 +152,7 @@ fn is_in_rseq(memory: &Memory, tid: u32, rip: u64) -> bool {
 }
 
 /// The address of unused zeros after the code of some library, in the rest of its last page.
-fn find_room(memory: &Memory, images: &mut Images) -> Option<u64> {
+pub fn find_room(memory: &Memory, images: &mut Images) -> Option<u64> {
     memory.code().collect::<Vec<_>>().into_iter().rev().find_map(|map| {
         let end =
             images.of(memory, map).ok()?.code_end.checked_sub(map.offset)?.checked_add(map.address.0)?;
@@ -170,49 +165,38 @@ fn find_room(memory: &Memory, images: &mut Images) -> Option<u64> {
     })
 }
 
-/// Has the target map a new region, and returns its address. The thread `waiting` waits until the region is marked.
-pub fn map_region(
-    memory: &mut Memory,
-    images: &mut Images,
-    is_seized: bool,
-    waiting: Option<u32>,
-) -> Result<u64> {
-    let before = region::bases(memory);
-    let room = find_room(memory, images).context("none of its libraries has room for the stub")?;
-    let (shared, writer) = (&*memory, memory.writer()?);
-    let tid = freeze::with_all_stopped(memory.pid, is_seized, |tids| {
-        let threads =
-            tids.iter().filter_map(|tid| Some((*tid, ptrace::getregs(Pid::from_raw(*tid as i32)).ok()?)));
-        // A thread that was running is best: a sleeping one has a system call to make again.
-        let (tid, registers) = (threads.filter(|(tid, registers)| {
-            !is_in_rseq(shared, *tid, registers.rip) && tree::is_borrowable(*tid)
-        }))
-        .min_by_key(|(tid, registers)| (Some(*tid) != waiting, registers.orig_rax as i64 >= 0))
+/// Has one of the stopped threads `tids` map a new region, through a stub at `room`, and returns the region's address.
+///
+/// That thread is left stopped at the end of the stub's system calls.
+pub fn map_region(memory: &mut Memory, tids: &[u32], room: u64) -> Result<u64> {
+    let thread = |tid: u32| Pid::from_raw(tid as i32);
+    // A thread that was running is best: a sleeping one has a system call to make again.
+    let (tid, registers) = (tids.iter().filter_map(|tid| Some((*tid, ptrace::getregs(thread(*tid)).ok()?))))
+        .filter(|(tid, registers)| !is_in_rseq(memory, *tid, registers.rip) && tree::is_borrowable(*tid))
+        .min_by_key(|(_, registers)| registers.orig_rax as i64 >= 0)
         .context("none of its threads can be borrowed just now; try again")?;
-        let (code, start) =
-            stub(room, &restarted(registers), if Some(tid) == waiting { WAIT_SECONDS } else { 0 })?;
-        // A stub's room is never used again, because its thread may not have left it yet.
-        ensure!(
-            shared.read::<[u8; STUB_BYTES]>(room) == Some([0; STUB_BYTES]),
-            "another tracer is attaching to it"
-        );
-        writer.write_bytes(room, &code).context("its code cannot be written to")?;
-        ptrace::setregs(
-            Pid::from_raw(tid as i32),
-            user_regs_struct { rip: room + start, orig_rax: u64::MAX, ..registers },
-        )?;
-        Ok(tid)
-    })?;
+    let (code, calls) = stub(room, &restarted(registers))?;
+    // A stub's room is never used again, because its thread may not have left it yet.
+    ensure!(
+        memory.read::<[u8; STUB_BYTES]>(room) == Some([0; STUB_BYTES]),
+        "another tracer is attaching to it"
+    );
+    memory.writer()?.write_bytes(room, &code).context("its code cannot be written to")?;
+    ptrace::setregs(thread(tid), user_regs_struct { rip: calls.start, orig_rax: u64::MAX, ..registers })?;
     let mut base = None;
     freeze::wait_until(|| {
-        if is_seized {
-            tree::nudge(tid);
+        match ptrace::getregs(thread(tid)) {
+            // On the way into a call, rax holds -ENOSYS.
+            Ok(now) if now.rip == calls.end && now.rax as i64 != -i64::from(libc::ENOSYS) => {
+                base = Some(now.r13)
+            }
+            Ok(_) => tree::run_to_next_call(tid),
+            Err(_) => return memory.is_gone(),
         }
-        let _ = memory.refresh();
-        base = region::bases(memory).into_iter().find(|base| !before.contains(base));
-        base.is_some() || memory.is_gone()
+        base.is_some()
     });
-    base.context(
+    memory.refresh()?;
+    base.filter(|base| region::bases(memory).contains(base)).context(
         "it could not map the wrappers, for a limit on its memory or descriptors, or a security policy",
     )
 }
@@ -228,8 +212,9 @@ mod tests {
         // SAFETY: the registers are integers.
         let mut registers: user_regs_struct = unsafe { std::mem::transmute([u64::MAX - 1; 27]) };
         registers.rip = 0x7f12_3456_789a;
-        let (code, start) = stub(0x7f00_0000_0000, &registers, 1).unwrap();
-        let (instructions, target) = code[start as usize..].split_last_chunk().unwrap();
+        let address = 0x7f00_0000_0000;
+        let (code, calls) = stub(address, &registers).unwrap();
+        let (instructions, target) = code[(calls.start - address) as usize..].split_last_chunk().unwrap();
         assert_eq!(u64::from_le_bytes(*target), registers.rip);
         let mut changed = std::collections::BTreeSet::new();
         for instruction in Decoder::new(64, instructions, 0) {

@@ -19,9 +19,35 @@ use self::region::Region;
 pub use self::region::original_of;
 use super::process::image::Images;
 use super::process::memory::Memory;
+use super::process::scan;
+use crate::model::{EpCounter, EvdCounter, World};
 
 /// How far into libibverbs' private table of functions a pointer is looked for.
 const PRIVATE_WORDS: usize = 128;
+
+/// About what the wrappers add to a poll, and to a request or a completion, by `cargo xtask bench loops`.
+const POLL_NS: u64 = 3;
+const REQUEST_NS: u64 = 10;
+
+/// An estimate of the time that the wrappers have added to the calls that `world` counts.
+pub fn cost_ns(world: &World) -> u64 {
+    let eps = world
+        .activity
+        .values()
+        .map(|activity| &activity.counters)
+        .chain(world.ias.values().map(|ia| &ia.folded));
+    let evds =
+        world.evds.values().map(|evd| &evd.counters).chain(world.ias.values().map(|ia| &ia.folded_evds));
+    let requests = eps.flat_map(|counters| {
+        [counters.posts(), counters.get(EpCounter::PostRecv)].map(|count| (count, REQUEST_NS))
+    });
+    let polls = evds.flat_map(|counters| {
+        [(counters.get(EvdCounter::Polls), POLL_NS), (counters.get(EvdCounter::Completions), REQUEST_NS)]
+    });
+    requests
+        .chain(polls)
+        .fold(0, |sum, (count, ns)| sum.saturating_add(count.unwrap_or(0).saturating_mul(ns)))
+}
 
 /// The inline engine's part in one address space.
 pub struct Wrappers {
@@ -43,8 +69,6 @@ pub fn check_target(memory: &Memory, is_seized: bool) -> Result<()> {
         return refuse("has the wrappers of another rdmatrace, which is still running");
     } else if field("x86_Thread_features:").contains("shstk") {
         return refuse("uses a shadow stack, under which the inline engine is not known to be safe");
-    } else if field("State:").starts_with('T') {
-        return refuse("is stopped, and the inline engine needs one of its threads to run");
     } else if !is_seized && field("TracerPid:") != "0" {
         return refuse("is under a debugger or another tracer, and the inline engine needs ptrace");
     } else if offsets.split_whitespace().any(|word| word.parse().is_ok_and(|offset: i64| offset != 0)) {
@@ -83,72 +107,80 @@ impl Wrappers {
         !self.due.is_empty()
     }
 
-    /// Wraps what was asked for. `prepare` gets the table before any wrapper counts in it, and `waiting` is a thread
-    /// that must not go on before then.
+    /// Wraps what was asked for. `prepare` gets the table before any wrapper counts in it.
     pub fn commit(
         &mut self,
         memory: &mut Memory,
         images: &mut Images,
-        waiting: Option<u32>,
-        prepare: impl FnOnce(&Table),
+        prepare: impl FnOnce(&Table) + Send,
     ) -> Result<()> {
-        let due = std::mem::take(&mut self.due);
-        let region = match &mut self.region {
-            Some(region) => region,
-            none => {
-                memory.refresh()?;
-                check_target(memory, self.is_seized)?;
-                let base = match region::reusable(memory) {
-                    Some(base) => base,
-                    None => inject::map_region(memory, images, self.is_seized, waiting)?,
-                };
-                none.insert(Region::open(memory, base)?)
+        let (due, region) = (std::mem::take(&mut self.due), &mut self.region);
+        let mut room = None;
+        if region.is_none() {
+            memory.refresh()?;
+            check_target(memory, self.is_seized)?;
+            match region::reusable(memory) {
+                Some(base) => *region = Some(Region::open(memory, base)?),
+                None => room = inject::find_room(memory, images),
             }
-        };
-        prepare(region.table());
-        let (memory, table, base) = (&*memory, region.table(), region.base);
-        let writer = memory.writer()?;
+        }
         // A word that holds a provider's function can take its thunk whatever it is a part of, even of an object that
         // was just freed. But nobody may free and reuse it between our look and our write.
-        freeze::with_all_stopped(memory.pid, self.is_seized, |_| {
-            writer.write(base + MARK, 1)?;
-            due.iter().try_for_each(|(address, pointers)| {
-                let Some(words) =
-                    memory.read_words(address.wrapping_add_signed(pointers.start), pointers.words)
-                else {
-                    return Ok(());
-                };
-                let word = |offset: i64| words[(offset - pointers.start) as usize / 8];
-                let mut changes = BTreeSet::new();
-                let is_context = pointers.start == CONTEXT.start;
-                if is_context {
-                    // The provider's own functions tell which code is its.
-                    let original = original_of(memory, word(CONTEXT.slots[0].0));
-                    region::add_provider(
-                        table,
-                        memory.code_at(original).context("a context has no provider")?.address,
+        freeze::with_all_stopped(memory.pid, self.is_seized, |tids| {
+            let region = match region {
+                Some(region) => region,
+                none => {
+                    let base = inject::map_region(
+                        memory,
+                        tids,
+                        room.context("none of its libraries has room for the stub")?,
                     )?;
-                    changes.extend(wrap_private(memory, table, base, word)?);
+                    none.insert(Region::open(memory, base)?)
                 }
-                // A child inherits its parent's thunks, which would count nothing.
-                let unwrapped = |offset| {
-                    if is_thunk_of(base, word(offset)) {
-                        word(offset)
-                    } else {
-                        original_of(memory, word(offset))
-                    }
-                };
-                let replace =
-                    |offset, _, thunk| _ = changes.insert((address.wrapping_add_signed(offset), thunk));
-                ensure!(
-                    table.lasting.wrap(*pointers, unwrapped, replace),
-                    "it has too many different functions to wrap"
-                );
+            };
+            prepare(region.table());
+            let writer = memory.writer()?;
+            writer.write(region.base + MARK, 1)?;
+            for (address, pointers) in due {
                 // From the top down, wr_complete and the setters are wrapped before the builders.
-                changes.iter().rev().try_for_each(|(place, thunk)| Ok(writer.write(*place, *thunk)?))
-            })
+                changes(memory, region, address, pointers)?
+                    .into_iter()
+                    .rev()
+                    .try_for_each(|(place, thunk)| writer.write(place, thunk))?;
+            }
+            Ok(())
         })
     }
+}
+
+/// The places and thunks for the `pointers` of the object at `address`.
+fn changes(
+    memory: &Memory,
+    region: &Region,
+    address: u64,
+    pointers: Pointers,
+) -> Result<BTreeSet<(u64, u64)>> {
+    let (mut changes, table, base) = (BTreeSet::new(), region.table(), region.base);
+    let Some(words) = memory.read_words(address.wrapping_add_signed(pointers.start), pointers.words) else {
+        return Ok(changes);
+    };
+    let word = |offset: i64| words[(offset - pointers.start) as usize / 8];
+    if pointers.start == CONTEXT.start {
+        // It may have been closed since. Its own functions tell which code is the provider's.
+        let provider = memory.code_at(original_of(memory, word(CONTEXT.slots[0].0)));
+        let Some(provider) = provider.filter(|_| scan::context_fd(memory, address).is_some()) else {
+            return Ok(changes);
+        };
+        region::add_provider(table, provider.address)?;
+        changes.extend(wrap_private(memory, table, base, word)?);
+    }
+    // A child inherits its parent's thunks, which would count nothing.
+    let unwrapped = |offset| {
+        if is_thunk_of(base, word(offset)) { word(offset) } else { original_of(memory, word(offset)) }
+    };
+    let replace = |offset, _, thunk| _ = changes.insert((address.wrapping_add_signed(offset), thunk));
+    ensure!(table.lasting.wrap(pointers, unwrapped, replace), "it has too many different functions to wrap");
+    Ok(changes)
 }
 
 /// The places and thunks for the control functions in the private table of the context that `word` reads.
@@ -163,10 +195,16 @@ fn wrap_private(
         (0..PRIVATE_WORDS as u64).map_while(|index| memory.read(start.wrapping_add(8 * index))).collect();
     let mut changes = Vec::new();
     for (copy, function) in PRIVATE.into_iter().filter(|(copy, _)| table.lasting.is_provider(word(*copy))) {
-        let index = (private.iter().position(|pointer| original_of(memory, *pointer) == word(copy)))
-            .with_context(|| {
-                format!("this libibverbs keeps its {:?} function where we cannot find it", function.role)
-            })?;
+        // The table of a context that is being closed is gone already.
+        let Some(index) = private.iter().position(|pointer| original_of(memory, *pointer) == word(copy))
+        else {
+            ensure!(
+                changes.is_empty(),
+                "this libibverbs keeps its {:?} function where we cannot find it",
+                function.role
+            );
+            continue;
+        };
         if !is_thunk_of(base, private[index]) {
             let thunk = table.lasting.thunk(word(copy), Site::new(8 * index as i64, function));
             changes.push((

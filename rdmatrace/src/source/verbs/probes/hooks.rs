@@ -120,6 +120,14 @@ impl Hooks {
             {
                 return Ok(());
             }
+            // A probe that was foreseen wrongly never counts, so the right one can go in beside it.
+            Some(_)
+                if self
+                    .groups
+                    .iter()
+                    .flatten()
+                    .chain(&self.pending)
+                    .any(|site| site.is_foreseen_in(place)) => {}
             Some((known, _)) => bail!("it shares its code in {} with {:?}", image.name, known.role),
             None => {}
         }
@@ -145,6 +153,7 @@ impl Hooks {
                 offset: range.start + placed.offset,
                 function,
                 cookie,
+                on_entry: true,
             });
         }
         Ok(())
@@ -161,7 +170,14 @@ impl Hooks {
         if self.pending.is_empty() {
             return Ok(false);
         }
-        self.groups.push(std::mem::take(&mut self.pending));
+        let mut group = std::mem::take(&mut self.pending);
+        // Without cookies, two probes on one instruction would both count as the later.
+        for index in (0..group.len()).filter(|_| programs.settings.cookies == 0) {
+            let is_twin =
+                |site: &Site| (site.image.id, site.offset) == (group[index].image.id, group[index].offset);
+            group[index].on_entry = !self.groups.iter().flatten().chain(&group[..index]).any(is_twin);
+        }
+        self.groups.push(group);
         self.list_addresses(programs, images, memory)?;
         linker.attach(programs, memory.pid, &self.groups[self.groups.len() - 1], &mut self.links)?;
         let now_ns = monotonic_ns();

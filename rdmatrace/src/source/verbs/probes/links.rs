@@ -6,12 +6,13 @@ use std::rc::Rc;
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
+use rdmatrace_common::calls::Cookie;
 use rdmatrace_common::functions::Function;
 
 use super::programs::Programs;
 use super::tracefs::Events;
 use crate::source::bpf::sys;
-use crate::source::verbs::process::image::Image;
+use crate::source::verbs::process::image::{Image, ImageId};
 
 /// One instruction to probe.
 #[derive(Clone)]
@@ -20,6 +21,16 @@ pub struct Site {
     pub offset: u64,
     pub function: Function,
     pub cookie: u64,
+    /// Whether it needs the program for entries.
+    pub on_entry: bool,
+}
+
+impl Site {
+    /// Whether it is in the function at `place`, on a guess.
+    pub fn is_foreseen_in(&self, place: (ImageId, u64)) -> bool {
+        let cookie = Cookie::from(self.cookie);
+        cookie.slot != 0 && (self.image.id, self.offset - u64::from(cookie.offset)) == place
+    }
 }
 
 /// Makes links, and closes them without making anyone wait.
@@ -42,8 +53,10 @@ impl Linker {
         // Returns go in first: an entry that is seen is then sure to be followed by its return.
         for on_return in [true, false] {
             let program = programs.programs[usize::from(on_return)].as_fd();
-            let mut sites: Vec<&Site> =
-                sites.iter().filter(|site| !on_return || site.function.role.needs_return()).collect();
+            let mut sites: Vec<&Site> = sites
+                .iter()
+                .filter(|site| if on_return { site.function.role.needs_return() } else { site.on_entry })
+                .collect();
             sites.sort_by_key(|site| (site.image.id, site.function));
             if programs.settings.cookies != 0 {
                 for sites in sites.chunk_by(|one, other| one.image.id == other.image.id) {

@@ -1,5 +1,6 @@
 //! The eBPF programs on verbs functions: loading them, and putting them on a process's code.
 
+pub mod cost;
 pub mod hooks;
 mod links;
 pub mod programs;

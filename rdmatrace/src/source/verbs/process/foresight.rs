@@ -93,16 +93,15 @@ pub fn qp_functions(stores: impl Iterator<Item = Vec<(i64, u64)>>) -> BTreeSet<(
     let is_whole = |guess: &BTreeSet<(u64, i64, Function)>| {
         QP_EX.slots[..3].iter().all(|(needed, _)| guess.iter().any(|(_, offset, _)| offset == needed))
     };
-    let mut guesses: Vec<_> = (0..=MAX_BIAS)
-        .step_by(8)
-        .map(fitting)
-        .filter(|guess| is_whole(guess) && slots(guess) >= MIN_SLOTS)
-        .collect();
-    guesses.sort_by_key(slots);
-    guesses
-        .pop()
-        .filter(|best| guesses.last().is_none_or(|next| slots(next) < slots(best)))
-        .unwrap_or_default()
+    // Of two that fit alike, the later wins: old libraries lack the last slots.
+    let guesses =
+        (0..=MAX_BIAS).step_by(8).map(fitting).filter(|guess| is_whole(guess) && slots(guess) >= MIN_SLOTS);
+    let best = guesses.max_by_key(slots).unwrap_or_default();
+    // A function that seems to be in two slots was followed down the wrong branch for one of them.
+    best.iter()
+        .filter(|(address, ..)| best.iter().filter(|(other, ..)| other == address).count() == 1)
+        .copied()
+        .collect()
 }
 
 #[cfg(test)]

@@ -154,7 +154,7 @@ fn is_state_and_type(word: u64) -> bool {
 fn is_qp(memory: &Memory, qp: &verbs::Qp) -> bool {
     let names_context = |address| memory.read(address) == Some(qp.context);
     (1..1 << 24).contains(&qp.qp_num)
-        && qp.context % 8 == 0
+        && qp.context.is_multiple_of(8)
         && memory.is_private(qp.context)
         && names_context(qp.pd)
         && [qp.send_cq, qp.recv_cq].into_iter().all(|cq| cq == 0 || names_context(cq))

@@ -95,10 +95,8 @@ impl Tracee {
             None => Vec::new(),
         };
         self.commit(kit)?;
-        let waiting =
-            (role == Role::Open && self.wrappers.is_some() && self.is_waiting(call)).then_some(call.tid);
         // What is left to wrap after any other call can wait for the rest of them.
-        let wrapped_ns = if role == Role::Open && self.wrap(kit, waiting, &[])? && waiting.is_none() {
+        let wrapped_ns = if role == Role::Open && self.wrap(kit, &[])? && !self.is_waiting(call) {
             monotonic_ns()
         } else {
             0

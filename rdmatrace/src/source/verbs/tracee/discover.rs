@@ -30,20 +30,16 @@ impl Tracee {
         self.hooks.commit(&kit.programs, &mut kit.linker, &mut kit.images, &self.memory)
     }
 
-    /// Wraps the pointers that were asked for, while thread `waiting` waits, and tells whether there were any.
+    /// Wraps the pointers that were asked for, and tells whether there were any.
     ///
     /// The wrappers learn the QPs of each CQ from `all_qps`, where a scan has found them all.
-    pub fn wrap(
-        &mut self,
-        kit: &mut Kit,
-        waiting: Option<u32>,
-        all_qps: &[(u64, verbs::Qp)],
-    ) -> Result<bool> {
+    pub fn wrap(&mut self, kit: &mut Kit, all_qps: &[(u64, verbs::Qp)]) -> Result<bool> {
         let Some(wrappers) = self.wrappers.as_mut().filter(|wrappers| wrappers.has_due()) else {
             return Ok(false);
         };
-        let wrapped = wrappers.commit(&mut self.memory, &mut kit.images, waiting, |table| {
-            table.quiet_ns.set(self.target.quiet_ns);
+        let quiet_ns = self.target.quiet_ns;
+        let wrapped = wrappers.commit(&mut self.memory, &mut kit.images, |table| {
+            table.quiet_ns.set(quiet_ns);
             for (address, context, members) in collect::cq_members(all_qps) {
                 let key = Key { address, number: Key::CQ, pid: 0 };
                 table.take(key, true, monotonic_ns(), |slot: &CqSlot| {
@@ -121,7 +117,7 @@ impl Tracee {
         if kit.engine == Engine::Probe {
             collect::seed_cqs(&kit.programs, self.memory.pid, all_qps);
         }
-        if (self.commit(kit)? | self.wrap(kit, None, all_qps)?) && self.counting {
+        if (self.commit(kit)? | self.wrap(kit, all_qps)?) && self.counting {
             self.came_late(draft, "its provider");
         }
         Ok(())
