@@ -6,7 +6,7 @@ use std::time::Instant;
 use rdmatrace_tests::{Test, cmd};
 
 /// QPs, QPs to a CQ, and seconds.
-const CASES: [(u64, u64, u64); 4] = [(1000, 10, 360), (1000, 10, 3600), (1000, 1, 3600), (10, 10, 36_000)];
+const CASES: [(u64, u64, u64); 4] = [(1000, 10, 360), (1000, 10, 3600), (1000, 1, 360), (10, 10, 36_000)];
 
 pub fn run(t: &Test) {
     println!("    QPs  per CQ   frames    MB  bytes per QP and frame   report: s  CPU s  MB of memory");
