@@ -12,6 +12,7 @@ pub fn register(suite: &mut Suite) {
     suite.test("each_process_has_its_own_messages", on::BOTH_KERNELS, own_messages);
     suite.test("failures_name_their_cause", on::BOTH_KERNELS, failures);
     suite.test("a_brief_grandchild_is_ours_and_a_stranger_is_not", on::BOTH_KERNELS, grandchild);
+    suite.test("an_older_connection_ends_after_its_process", on::BOTH_KERNELS, older_connection);
     suite.test("a_port_error_reaches_each_user", on::BOTH_KERNELS, port_error);
     suite.test("without_the_probes_the_rest_works", on::CARD, without_probes);
     suite.test("nothing_stays_after_sigkill", on::BOTH_KERNELS, nothing_stays);
@@ -330,6 +331,25 @@ fn grandchild(t: &Test) {
     assert_eq!(report.rdma_pids(), [pid]);
     assert!(report.process(pid)["comm"] == "rping" && report.process(pid)["exited"] == true);
     assert_exactly(&report, pid, &[(1, NOBODY_LISTENS)]);
+}
+
+/// The first that the tracer hears of the server is a message, and the client's last comes after its exit.
+fn older_connection(t: &Test) {
+    let port = t.port();
+    let mut server = listen(t, &cmd!("rping -s -a {HERE} -p {port}"), port);
+    let mut client = t.spawn(&cmd!("stdbuf -oL rping -c -v -a {HERE} -p {port}"));
+    client.wait_for_output("ping data");
+    server.signal(Signal::SIGSTOP);
+    let tracer = t.attach(cmd!("rdmatrace stat"), &[]);
+    let [requests, replies] = ["cm_rx_msgs/dreq", "cm_rx_msgs/drep"].map(gain);
+    let client = kill(client);
+    t.wait_for("the disconnect request", || requests() > 0);
+    let server = kill(server);
+    t.wait_for("its reply", || replies() > 0);
+    let report = tracer.interrupt();
+    assert_exactly(&report, client, &[(1, ENDS)]);
+    assert_exactly(&report, server, &[(1, IS_ENDED), (1, &[("listen_free", 1)])]);
+    assert!(last_step(&report, server, &["peer_disconnected"])["elapsed_ns"].is_null());
 }
 
 fn port_error(t: &Test) {
