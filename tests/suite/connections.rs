@@ -376,7 +376,7 @@ fn shares(t: &Test, tracer: Cmd) {
     let port = t.port();
     let script = format!(
         "ucmatose -C 2 -p {port} & read -r; ucmatose -C 2 -s {HERE} -p {port}; wait
-                          rdmatrace-gen --fault cq-overrun"
+                          rdmatrace-gen --fault cq-overrun; true"
     );
     let mut tracer = t.launch(tracer, &Cmd::shell(&script));
     t.wait_for_cm_listener(port);

@@ -7,7 +7,6 @@ pub mod descriptor;
 pub mod draft;
 pub mod kernel;
 pub mod launch;
-pub mod loader;
 pub mod netlink;
 pub mod paced;
 pub mod ports;
@@ -22,7 +21,7 @@ use draft::Draft;
 use targets::Targets;
 
 /// Something that is read once per frame. One that cannot run says why in the draft's health, and the rest go on.
-pub trait Source {
+pub trait Source: Send {
     /// Writes what it knows into `draft`. It must not wait for anything slow, except on the `last` frame.
     fn sample(&mut self, draft: &mut Draft, targets: &mut Targets, last: bool);
 }

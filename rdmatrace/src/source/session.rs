@@ -9,6 +9,7 @@ use tokio::sync::{Notify, mpsc};
 use tokio::time::{self, Instant, MissedTickBehavior};
 
 use super::draft::{Draft, monotonic_ns};
+use super::kernel::Kernel;
 use super::netlink::Netlink;
 use super::ports::Ports;
 use super::ports::gids::Gids;
@@ -26,11 +27,11 @@ const EXIT_GRACE: Duration = Duration::from_secs(2);
 
 /// The sources that every engine has, in the order in which they are read. Netlink, the CM and GIDs add to
 /// the EPs that the verbs source lists, so they come after it.
-fn open_sources(plan: &Plan, draft: &mut Draft) -> Result<Vec<Box<dyn Source>>> {
+fn open_sources(plan: &Plan, kernel: Option<Kernel>) -> Result<Vec<Box<dyn Source>>> {
     Ok(vec![
         Box::new(Ports::open(&plan.sysfs_root, plan.interval)?),
         Box::new(Netlink::open(plan.engine, plan.interval)?),
-        Box::new(kernel::open(plan.engine, draft)),
+        Box::new(kernel),
         Box::new(Gids::new(plan.sysfs_root.clone())),
     ])
 }
@@ -85,8 +86,9 @@ impl Session {
         }
         let mut tracer =
             (plan.engine != Engine::Passive).then(|| Tracer::load(plan.engine, &mut draft)).transpose()?;
+        let kernel = kernel::open(plan.engine, matches!(plan.target, Target::Command(_)), &mut draft);
         // A slow card takes seconds over its baselines, which are no part of the time counted.
-        let sources = open_sources(&plan, &mut draft)?;
+        let sources = open_sources(&plan, kernel)?;
         draft.start_ns = monotonic_ns();
         let started_unix_ns = SystemTime::UNIX_EPOCH.elapsed()?.as_nanos() as u64;
         match (plan.target, &mut tracer) {
@@ -160,7 +162,9 @@ impl Session {
         if has_children {
             self.follow_children();
         }
-        Ok(Ended { frame, launched: self.launched, detaching: Box::new(self.tracer.map(Tracer::detach)) })
+        // The kprobes go last: while the kernel removes them in the background, it holds a lock that uprobes need.
+        let detaching = Box::new((self.tracer.map(Tracer::detach), self.sources));
+        Ok(Ended { frame, launched: self.launched, detaching })
     }
 
     fn exited(&mut self, id: Id) {

@@ -21,8 +21,9 @@ const UPID_NAMESPACE: u64 = 8;
 
 #[unsafe(no_mangle)]
 static OFFSETS: Global<Offsets> = Global::new([0; MEMBERS.len()]);
+/// The pid of the tracer if it has launched a command, and else zero.
 #[unsafe(no_mangle)]
-static TRACER_PID: Global<u32> = Global::new(0);
+static ANCESTOR: Global<u32> = Global::new(0);
 /// The inode of the tracer's pid namespace.
 #[unsafe(no_mangle)]
 static TRACER_NAMESPACE: Global<u32> = Global::new(0);
@@ -102,7 +103,7 @@ pub fn report(what: What, fill: impl FnOnce(&mut Record)) -> u32 {
     fill(record);
     let (pid, local_id, code) = (record.pid, record.local_id, record.code);
     entry.submit(0);
-    debug!(&(), "record {}: pid {}, connection {:x}, code {}", what as u8, pid, local_id, code);
+    debug!(&(), target: "rdmatrace::kernel", "record {}: pid {}, connection {:x}, code {}", what as u8, pid, local_id, code);
     0
 }
 
@@ -184,10 +185,13 @@ fn describe_owner(record: &mut Record, mut task: Pointer) {
     record.pid = pid.unwrap_or(0);
     task = task.follow(Member::TaskLeader);
     task.member(Member::TaskComm).copy_text_to(&mut record.comm);
+    if ANCESTOR.load() == 0 {
+        return;
+    }
     for _ in 0..GENERATIONS {
         task = task.follow(Member::TaskParent);
         let ancestor = number(process_of(task), level).unwrap_or(0);
-        if ancestor == TRACER_PID.load() || ancestor == 0 {
+        if ancestor == ANCESTOR.load() || ancestor == 0 {
             record.is_descendant = ancestor != 0;
             return;
         }

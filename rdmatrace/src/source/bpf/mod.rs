@@ -2,6 +2,7 @@
 //!
 //! aya's own loader cannot mark a program for uprobe_multi, and parses all of the kernel's BTF, which we do not need.
 
+pub mod perf;
 pub mod sys;
 
 use std::collections::HashMap;
@@ -11,7 +12,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use aya::maps::MapData;
-use aya_obj::generated::{BPF_F_RDONLY_PROG, bpf_attach_type};
+use aya_obj::generated::bpf_prog_type::{self, BPF_PROG_TYPE_KPROBE};
+use aya_obj::generated::{BPF_F_RDONLY_PROG, BPF_F_SLEEPABLE, bpf_attach_type};
 use aya_obj::{EbpfSectionKind, Object};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -60,10 +62,19 @@ impl Loaded {
 
     /// Loads the sleepable uprobe program `name`, for links of `attach_type`.
     pub fn uprobe(&self, name: &str, attach_type: bpf_attach_type) -> Result<OwnedFd> {
+        self.load(name, (BPF_PROG_TYPE_KPROBE, BPF_F_SLEEPABLE), attach_type as u32)
+    }
+
+    /// Loads the program `name`, for a kprobe or a raw tracepoint.
+    pub fn kernel_probe(&self, name: &str, kind: bpf_prog_type) -> Result<OwnedFd> {
+        self.load(name, (kind, 0), 0)
+    }
+
+    fn load(&self, name: &str, kind: (bpf_prog_type, u32), attach_type: u32) -> Result<OwnedFd> {
         let program =
             self.object.programs.get(name).with_context(|| format!("there is no program {name}"))?;
         let function = &self.object.functions[&program.function_key()];
-        sys::load_uprobe(function, &program.license, self.btf.as_fd(), attach_type)
+        sys::load_program(function, kind, &program.license, self.btf.as_fd(), attach_type)
             .with_context(|| format!("the kernel refused the eBPF program {name}"))
     }
 

@@ -7,7 +7,7 @@ use std::{io, iter, mem};
 use anyhow::Result;
 use aya_obj::Function;
 use aya_obj::generated::bpf_cmd::{self, *};
-use aya_obj::generated::{BPF_F_SLEEPABLE, bpf_attach_type, bpf_attr, bpf_prog_type};
+use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_map_type, bpf_prog_type};
 use nix::errno::Errno;
 use zerocopy::FromBytes;
 
@@ -47,7 +47,7 @@ fn element(command: bpf_cmd, map: BorrowedFd, key: u64, value: u64, flags: u64) 
     Ok(Errno::result(result).map(drop)?)
 }
 
-pub(super) fn update(map: BorrowedFd, key: &[u8], value: &[u8], replace: bool) -> io::Result<()> {
+pub(in crate::source) fn update(map: BorrowedFd, key: &[u8], value: &[u8], replace: bool) -> io::Result<()> {
     element(BPF_MAP_UPDATE_ELEM, map, address(key), address(value), (!replace).into())
 }
 
@@ -126,19 +126,20 @@ pub(super) fn load_btf(btf: &[u8]) -> io::Result<OwnedFd> {
 }
 
 /// Under `-v`, a refusal is followed by the end of the verifier's log.
-pub(super) fn load_uprobe(
+pub(super) fn load_program(
     function: &Function,
+    (kind, flags): (bpf_prog_type, u32),
     license: &CStr,
     btf: BorrowedFd,
-    attach_type: bpf_attach_type,
+    attach_type: u32,
 ) -> Result<OwnedFd> {
     let (functions, lines) = (function.func_info.func_info_bytes(), function.line_info.line_info_bytes());
     let load = |log: &mut [u8]| {
         let fill = |attr: &mut bpf_attr| {
             // SAFETY: the members of the union are integers.
             let attr = unsafe { &mut attr.__bindgen_anon_3 };
-            attr.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;
-            (attr.prog_flags, attr.expected_attach_type) = (BPF_F_SLEEPABLE, attach_type as u32);
+            attr.prog_type = kind as u32;
+            (attr.prog_flags, attr.expected_attach_type) = (flags, attach_type);
             (attr.insns, attr.insn_cnt) =
                 (address(&function.instructions), function.instructions.len() as u32);
             (attr.license, attr.prog_btf_fd) = (license.as_ptr() as u64, btf.as_raw_fd() as u32);
@@ -194,6 +195,28 @@ pub fn link_uprobes(
     };
     // SAFETY: both arrays have that many entries, and the command returns a new descriptor.
     unsafe { descriptor::returned(call(BPF_LINK_CREATE, fill).0) }
+}
+
+/// Runs `program` at the tracepoint `name`, for as long as the result is open.
+pub fn link_tracepoint(program: BorrowedFd, name: &CStr) -> io::Result<OwnedFd> {
+    let fill = |attr: &mut bpf_attr| {
+        (attr.raw_tracepoint.name, attr.raw_tracepoint.prog_fd) =
+            (name.as_ptr() as u64, program.as_raw_fd() as u32);
+    };
+    // SAFETY: the name is a C string, and the command returns a new descriptor.
+    unsafe { descriptor::returned(call(BPF_RAW_TRACEPOINT_OPEN, fill).0) }
+}
+
+/// A map with room for the descriptors of `entries` perf events. aya's has only one for each CPU.
+pub fn create_perf_event_array(entries: u32) -> io::Result<OwnedFd> {
+    let fill = |attr: &mut bpf_attr| {
+        // SAFETY: the members of the union are integers.
+        let map = unsafe { &mut attr.__bindgen_anon_1 };
+        map.map_type = bpf_map_type::BPF_MAP_TYPE_PERF_EVENT_ARRAY as u32;
+        (map.key_size, map.value_size, map.max_entries) = (4, 4, entries);
+    };
+    // SAFETY: there is no address, and the command returns a new descriptor.
+    unsafe { descriptor::returned(call(BPF_MAP_CREATE, fill).0) }
 }
 
 /// The id by which the kernel lists `program`.

@@ -3,15 +3,15 @@
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use aya::Ebpf;
-use aya::maps::{MapData, PerCpuArray, RingBuf};
+use anyhow::Result;
+use aya::maps::{Map, MapData, PerCpuArray, RingBuf};
 use aya_log::EbpfLogger;
 use rdmatrace_common::kernel::Record;
 use std::os::fd::{AsFd, OwnedFd};
 use tokio::io::unix::AsyncFd;
 use zerocopy::TryFromBytes;
 
+use crate::source::bpf::Loaded;
 use crate::source::descriptor;
 
 /// The most records that wait for a frame: those of about 5,000 connections made and ended.
@@ -19,9 +19,12 @@ const RECORDS_HELD: usize = 50_000;
 /// How long a burst may gather in the ring, so that the tracer does not wake for each record.
 const PAUSE: Duration = Duration::from_millis(10);
 
+/// Passes on the programs' log lines.
+pub type Logger = EbpfLogger<&'static dyn log::Log>;
+
 struct Held {
     ring: RingBuf<MapData>,
-    logger: Option<EbpfLogger<&'static dyn log::Log>>,
+    logger: Option<Logger>,
     records: Vec<Record>,
     dropped: u64,
 }
@@ -58,11 +61,9 @@ pub struct Inbox {
 
 impl Inbox {
     /// Starts to follow the ring of `object`, on the current runtime.
-    pub fn open(object: &mut Ebpf) -> Result<Self> {
-        let logger =
-            (log::max_level() > log::LevelFilter::Off).then(|| EbpfLogger::init(object)).transpose()?;
-        let mut map = |name| object.take_map(name).with_context(|| format!("the object has no map {name}"));
-        let (ring, ring_was_full) = (RingBuf::try_from(map("RECORDS")?)?, map("LOST")?.try_into()?);
+    pub fn open(object: &mut Loaded, logger: Option<Logger>) -> Result<Self> {
+        let ring = RingBuf::try_from(Map::RingBuf(object.take("RECORDS")?))?;
+        let ring_was_full = Map::PerCpuArray(object.take("LOST")?).try_into()?;
         let readable = descriptor::watch(ring.as_fd().try_clone_to_owned()?)?;
         let held = Arc::new(Mutex::new(Held { ring, logger, records: Vec::new(), dropped: 0 }));
         tokio::spawn(follow(readable, Arc::downgrade(&held)));

@@ -20,7 +20,7 @@ use self::probes::Probes;
 use super::Source;
 use super::draft::{Draft, edit};
 use super::targets::Targets;
-use crate::model::{AsyncEvent, Counter, Engine, EvdCounter, Happening, IaCounter, Id};
+use crate::model::{AsyncEvent, Counter, Engine, EvdCounter, Happening, Ia, IaCounter, Id};
 
 /// The modules that use ib_cm directly. The probes follow only the connections that are made through rdma_cm.
 const BELOW_RDMA_CM: [&str; 3] = ["ib_ipoib", "ib_srp", "ib_srpt"];
@@ -38,8 +38,9 @@ pub struct Kernel {
 }
 
 /// Places the probes that this kernel can take, and says in health what cannot be seen.
-pub fn open(engine: Engine, draft: &mut Draft) -> Option<Kernel> {
-    let kernel = Kernel::attach(engine, draft).inspect_err(|error| {
+/// `launches` if the tracer is to launch a command, whose descendants are watched.
+pub fn open(engine: Engine, launches: bool, draft: &mut Draft) -> Option<Kernel> {
+    let kernel = Kernel::attach(engine, launches, draft).inspect_err(|error| {
         let detail = format!("connections and asynchronous errors are not counted: {}", error.root_cause());
         draft.world.health.note("kernel-probes", detail);
     });
@@ -47,9 +48,10 @@ pub fn open(engine: Engine, draft: &mut Draft) -> Option<Kernel> {
 }
 
 impl Kernel {
-    fn attach(engine: Engine, draft: &mut Draft) -> Result<Self> {
-        let mut probes = Probes::attach()?;
-        let inbox = Inbox::open(&mut probes.object)?;
+    fn attach(engine: Engine, launches: bool, draft: &mut Draft) -> Result<Self> {
+        let mut probes = Probes::attach(launches)?;
+        let logger = probes.logger();
+        let inbox = Inbox::open(&mut probes.object, logger)?;
         probes.counters().for_each(|counter| draft.blank_ia.set(counter, Some(0)));
         // Netlink does not tell which CQs a QP uses.
         if probes.see_eps() && engine != Engine::Passive {
@@ -95,7 +97,7 @@ impl Kernel {
 /// Makes unknown what the probes cannot see of the kernel's own users: their asynchronous events bypass uverbs.
 fn blind_to_kernel_users(draft: &mut Draft) {
     let world = &mut draft.world;
-    let first_unseen = |ia: &crate::model::Ia| {
+    let first_unseen = |ia: &Ia| {
         let user = world.processes.get(&ia.process).filter(|user| user.pid.is_none())?;
         Some(if BELOW_RDMA_CM.contains(&user.comm.as_str()) {
             IaCounter::Listen

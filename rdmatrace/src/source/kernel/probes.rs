@@ -1,19 +1,23 @@
 //! Loads the probes that this kernel can take, and tells which counters they give.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::ffi::CString;
 use std::fs;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use aya::Ebpf;
-use aya::programs::Program;
+use aya_obj::generated::bpf_prog_type::{BPF_PROG_TYPE_KPROBE, BPF_PROG_TYPE_RAW_TRACEPOINT};
 use rdmatrace_common::kernel::{MEMBERS, Module, Offsets};
+use zerocopy::IntoBytes;
 
+use super::inbox::Logger;
 use super::kprobe::Kprobes;
 use crate::model::IaCounter::{self, *};
+use crate::source::bpf::{Loaded, sys};
 use crate::source::btf::Btf;
-use crate::source::loader::loader;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../objects/kernel.bpf.o");
 
@@ -23,51 +27,56 @@ const MODULES: [(Module, &str); 3] =
 /// One tracepoint or function.
 struct Probe {
     name: &'static str,
-    program: &'static str,
+    /// The name of its program; none for a kprobe, whose program has the function's name.
+    tracepoint_program: Option<&'static str>,
     /// The module whose structs it reads. A kprobe's function is in it too.
     module: Module,
     /// The counters that are unknown without it.
     feeds: &'static [IaCounter],
 }
 
-const fn probe(name: &'static str, module: Module, feeds: &'static [IaCounter]) -> Probe {
-    Probe { name, program: name, module, feeds }
+const fn kprobe(name: &'static str, module: Module, feeds: &'static [IaCounter]) -> Probe {
+    Probe { name, tracepoint_program: None, module, feeds }
+}
+
+const fn tracepoint(name: &'static str, feeds: &'static [IaCounter]) -> Probe {
+    like(name, name, feeds)
 }
 
 /// A tracepoint that runs the program of another.
 const fn like(program: &'static str, name: &'static str, feeds: &'static [IaCounter]) -> Probe {
-    Probe { name, program, module: Module::RdmaCm, feeds }
+    Probe { name, tracepoint_program: Some(program), module: Module::RdmaCm, feeds }
 }
 
 /// The kprobes come first. They are slow to place, and a connection that is made meanwhile should not be half seen.
 #[rustfmt::skip]
 const PROBES: &[Probe] = &[
-    probe("ib_uverbs_qp_event_handler", Module::IbUverbs, &[AsyncQpErrors]),
-    probe("ib_uverbs_cq_event_handler", Module::IbUverbs, &[AsyncCqErrors]),
-    probe("ib_uverbs_srq_event_handler", Module::IbUverbs, &[AsyncErrors]),
-    probe("ib_uverbs_event_handler", Module::IbUverbs, &[AsyncErrors]),
-    probe("rdma_bind_addr", Module::RdmaCm, &[Listen, ListenAny]),
-    probe("rdma_listen", Module::RdmaCm, &[Listen, ListenAny, CmListen]),
-    probe("cm_recv_handler", Module::IbCm, &[CmRepRx, CmRtuRx, CmDreqRx, CmDrepRx, CmMraRx]),
-    probe("cm_id_destroy", Module::RdmaCm, &[ListenFree, ConnRejected, CmDreqTx, CmDrepTx, CmUserRejTx, CmErrRejTx]),
-    probe("cm_event_handler", Module::RdmaCm, &[
+    kprobe("ib_uverbs_qp_event_handler", Module::IbUverbs, &[AsyncQpErrors]),
+    kprobe("ib_uverbs_cq_event_handler", Module::IbUverbs, &[AsyncCqErrors]),
+    kprobe("ib_uverbs_srq_event_handler", Module::IbUverbs, &[AsyncErrors]),
+    kprobe("ib_uverbs_event_handler", Module::IbUverbs, &[AsyncErrors]),
+    kprobe("rdma_bind_addr", Module::RdmaCm, &[Listen, ListenAny]),
+    kprobe("rdma_listen", Module::RdmaCm, &[Listen, ListenAny, CmListen]),
+    kprobe("cm_recv_handler", Module::IbCm, &[CmRepRx, CmRtuRx, CmDreqRx, CmDrepRx, CmMraRx]),
+    tracepoint("cm_id_destroy", &[ListenFree, ConnRejected, CmDreqTx, CmDrepTx, CmUserRejTx, CmErrRejTx]),
+    tracepoint("cm_event_handler", &[
         ConnRequests, CmReqRx, CmRepRx, CmRtuRx, CmDreqRx, CmDrepRx, CmMraRx, CmUserRejRx, CmErrRejRx, CmActiveEst,
         CmPassiveEst, CmAhReqRx, CmAhResolved, CmErr, CmErrRefused, CmErrReset, CmErrTimeout,
     ]),
-    probe("cm_event_done", Module::RdmaCm, &[CmErrReqFullq]),
-    probe("cm_disconnect", Module::RdmaCm, &[]),
-    probe("icm_send_req", Module::RdmaCm, &[CmReqTx]),
-    probe("icm_send_rep", Module::RdmaCm, &[CmRepTx, ConnAccepted]),
-    probe("icm_send_rtu", Module::RdmaCm, &[CmRtuTx, CmActiveEst, CmPassiveEst]),
-    probe("icm_send_dreq", Module::RdmaCm, &[CmDreqTx]),
-    probe("icm_send_drep", Module::RdmaCm, &[CmDrepTx]),
-    probe("icm_issue_drep", Module::RdmaCm, &[CmDrepTx]),
-    probe("icm_send_rej", Module::RdmaCm, &[CmUserRejTx, CmErrRejTx, ConnRejected]),
-    probe("icm_send_sidr_req", Module::RdmaCm, &[CmAhReqTx]),
-    probe("icm_send_sidr_rep", Module::RdmaCm, &[CmAhResolved, ConnAccepted, ConnRejected]),
-    probe("icm_send_dup_req", Module::RdmaCm, &[CmMraTx, CmErrRejTx]),
+    tracepoint("cm_event_done", &[CmErrReqFullq]),
+    tracepoint("cm_disconnect", &[]),
+    tracepoint("icm_send_req", &[CmReqTx]),
+    tracepoint("icm_send_rep", &[CmRepTx, ConnAccepted]),
+    tracepoint("icm_send_rtu", &[CmRtuTx, CmActiveEst, CmPassiveEst]),
+    tracepoint("icm_send_dreq", &[CmDreqTx]),
+    tracepoint("icm_send_drep", &[CmDrepTx]),
+    tracepoint("icm_issue_drep", &[CmDrepTx]),
+    tracepoint("icm_send_rej", &[CmUserRejTx, CmErrRejTx, ConnRejected]),
+    tracepoint("icm_send_sidr_req", &[CmAhReqTx]),
+    tracepoint("icm_send_sidr_rep", &[CmAhResolved, ConnAccepted, ConnRejected]),
+    tracepoint("icm_send_dup_req", &[CmMraTx, CmErrRejTx]),
     like("icm_send_dup_req", "icm_send_dup_rep", &[CmMraTx]),
-    probe("icm_rej_unknown_err", Module::RdmaCm, &[CmErrUnexpected]),
+    tracepoint("icm_rej_unknown_err", &[CmErrUnexpected]),
     like("icm_rej_unknown_err", "icm_dreq_unknown_err", &[CmErrUnexpected]),
     like("icm_rej_unknown_err", "icm_mra_unknown_err", &[CmErrUnexpected]),
 ];
@@ -77,7 +86,10 @@ const FOR_EPS: [&str; 4] = ["icm_send_req", "icm_send_dreq", "cm_disconnect", "c
 
 /// The probes in place. Dropping this removes them.
 pub struct Probes {
-    pub object: Ebpf,
+    pub object: Loaded,
+    /// The tracepoints' programs, by name.
+    programs: HashMap<&'static str, OwnedFd>,
+    tracepoints: Vec<OwnedFd>,
     kprobes: Kprobes,
     /// Those that could not be placed, each with the reason.
     missing: Vec<(&'static Probe, String)>,
@@ -108,7 +120,8 @@ fn locate(btf: &mut Btf, (module, name): (Module, &str), offsets: &mut Offsets) 
 
 impl Probes {
     /// Places every probe that can be placed. It fails only if none can.
-    pub fn attach() -> Result<Self> {
+    /// They look for the tracer among an owner's ancestors only if `has_descendants`.
+    pub fn attach(has_descendants: bool) -> Result<Self> {
         ensure!(nix::unistd::geteuid().is_root(), "that needs root");
         ensure!(Path::new("/sys/module/ib_core").exists(), "the kernel's RDMA modules are not loaded");
         let mut offsets: Offsets = [0; MEMBERS.len()];
@@ -116,46 +129,54 @@ impl Probes {
         let located = MODULES.map(|module| locate(&mut btf, module, &mut offsets));
         drop(btf);
 
-        let (pid, namespace) = (std::process::id(), fs::metadata("/proc/self/ns/pid")?.ino() as u32);
-        let object = loader()
-            .override_global("OFFSETS", &offsets, true)
-            .override_global("TRACER_PID", &pid, true)
-            .override_global("TRACER_NAMESPACE", &namespace, true)
-            .load(OBJECT)?;
-        let kprobes = Kprobes::new(PROBES.len() as u32)?;
-        let mut probes = Self { object, kprobes, missing: Vec::new() };
+        let namespace = fs::metadata("/proc/self/ns/pid")?.ino() as u32;
+        let ancestor = if has_descendants { std::process::id() } else { 0 };
+        let log_level = [if log::log_enabled!(log::Level::Debug) { aya_log::Level::Debug as u8 } else { 0 }];
+        let globals = [
+            ("OFFSETS", offsets.as_bytes()),
+            ("ANCESTOR", ancestor.as_bytes()),
+            ("TRACER_NAMESPACE", namespace.as_bytes()),
+            (aya_log::LEVEL, &log_level),
+        ];
+        let (object, kprobes) = (Loaded::new(OBJECT, &globals)?, Kprobes::new(PROBES.len() as u32)?);
+        let (programs, tracepoints, missing) = Default::default();
+        let mut probes = Self { object, programs, tracepoints, kprobes, missing };
         for probe in PROBES {
-            let outcome = match &located[probe.module as usize] {
-                Ok(()) => probes.place(probe).map_err(|error| {
+            let reason = match (&located[probe.module as usize], probes.kprobes.supported()) {
+                (Err(error), _) => Some(error.to_string()),
+                (_, Err(error)) if probe.tracepoint_program.is_none() => Some(error.to_string()),
+                _ => probes.place(probe).err().map(|error| {
                     log::debug!("cannot probe {}: {error:#}", probe.name);
-                    let is_ours = error.is::<&str>();
-                    if is_ours { error.to_string() } else { format!("{} cannot be probed", probe.name) }
+                    format!("{} cannot be probed", probe.name)
                 }),
-                Err(error) => Err(error.to_string()),
             };
-            probes.missing.extend(outcome.err().map(|reason| (probe, reason)));
+            probes.missing.extend(reason.map(|reason| (probe, reason)));
         }
         Ok(probes)
     }
 
     fn place(&mut self, probe: &Probe) -> Result<()> {
-        match self.object.program_mut(probe.program) {
-            Some(Program::RawTracePoint(program)) => {
-                if program.fd().is_err() {
-                    program.load()?;
-                }
-                program.attach(probe.name)?;
-                Ok(())
+        let Some(name) = probe.tracepoint_program else {
+            // With its module, a name is unambiguous, and the kernel need not search all its symbols.
+            let (_, module) = MODULES[probe.module as usize];
+            let prefix = if is_loaded(module) { format!("{module}:") } else { String::new() };
+            let program = self.object.kernel_probe(probe.name, BPF_PROG_TYPE_KPROBE)?;
+            return self.kprobes.attach(&(prefix + probe.name), program.as_fd());
+        };
+        let program: &OwnedFd = match self.programs.entry(name) {
+            Entry::Occupied(loaded) => loaded.into_mut(),
+            Entry::Vacant(place) => {
+                place.insert(self.object.kernel_probe(name, BPF_PROG_TYPE_RAW_TRACEPOINT)?)
             }
-            Some(Program::KProbe(program)) => {
-                program.load()?;
-                // With its module, a name is unambiguous, and the kernel need not search all its symbols.
-                let (_, module) = MODULES[probe.module as usize];
-                let prefix = if is_loaded(module) { format!("{module}:") } else { String::new() };
-                self.kprobes.attach(&(prefix + probe.name), program.fd()?.as_fd())
-            }
-            _ => unreachable!("the object has the program {}", probe.program),
-        }
+        };
+        self.tracepoints.push(sys::link_tracepoint(program.as_fd(), &CString::new(probe.name)?)?);
+        Ok(())
+    }
+
+    /// The reader of the programs' log lines, under `--verbose`.
+    pub fn logger(&self) -> Option<Logger> {
+        let program = self.programs.values().next().filter(|_| log::log_enabled!(log::Level::Debug))?;
+        Logger::init_from_id(sys::program_id(program.as_fd()).ok()?).ok()
     }
 
     /// The counters for which every probe is in place.

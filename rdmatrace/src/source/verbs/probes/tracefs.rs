@@ -10,16 +10,15 @@ use std::path::Path;
 use std::ptr;
 
 use anyhow::Result;
-use aya_obj::generated::{PERF_FLAG_FD_CLOEXEC, perf_event_attr, perf_type_id};
 use nix::errno::Errno;
 
 use super::links::Site;
+use crate::source::bpf::perf::{open_event, set_program};
 use crate::source::descriptor;
 use crate::source::verbs::process::image::ImageId;
 
 /// The start of our events' group, which ends with the tracer's pid.
 const GROUP: &str = "rdmatrace_";
-const PERF_EVENT_IOC_SET_BPF: libc::Ioctl = 0x4004_2408;
 const FSCONFIG_CMD_CREATE: u32 = 6;
 const FS_CLOEXEC: u32 = 1;
 
@@ -106,8 +105,7 @@ impl Events {
         )?;
         let id = fs::read_to_string(self.path(&format!("events/{name}/id")))?.trim().parse()?;
         let link = open_event(id, pid)?;
-        // SAFETY: the request takes a descriptor by value.
-        Errno::result(unsafe { libc::ioctl(link.as_raw_fd(), PERF_EVENT_IOC_SET_BPF, program.as_raw_fd()) })?;
+        set_program(&link, program)?;
         self.defined.insert(key, Event { id, first: Some(link) });
         Ok(None)
     }
@@ -121,22 +119,5 @@ impl Events {
 impl Drop for Events {
     fn drop(&mut self) {
         let _ = self.remove_leftovers();
-    }
-}
-
-fn open_event(id: u64, pid: u32) -> io::Result<OwnedFd> {
-    // SAFETY: the attributes are integers, for which zero is the default; the call returns a new descriptor.
-    unsafe {
-        let mut attr: perf_event_attr = std::mem::zeroed();
-        (attr.type_, attr.size, attr.config) =
-            (perf_type_id::PERF_TYPE_TRACEPOINT as u32, size_of_val(&attr) as u32, id);
-        descriptor::returned(libc::syscall(
-            libc::SYS_perf_event_open,
-            &raw const attr,
-            pid,
-            -1,
-            -1,
-            PERF_FLAG_FD_CLOEXEC,
-        ))
     }
 }
