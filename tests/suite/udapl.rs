@@ -144,10 +144,12 @@ fn operations(t: &Test, engine: Engine) {
 /// What test/dtest/dtestx.c does on either side. It registers ten buffers of 256 bytes and one of 8, and posts
 /// seven to receive. It then sends a 16-byte triplet, writes one buffer with immediate data, and makes one
 /// compare-and-swap and two fetch-and-adds. Only one of its EVDs is a CQ, and both sides disconnect.
+///
+/// Beneath it, librdmacm keeps a PD, and uDAPL's dapl_ib_inline_data makes a PD, a CQ and a QP to try the device.
 #[rustfmt::skip]
 const EITHER_SIDE: &Counts = &[
-    ("IA_PZ_CREATE", 1), ("IA_PZ_FREE", 1), ("IA_EVD_CREATE", 1), ("IA_EVD_FREE", 1),
-    ("IA_EP_CREATE", 1), ("IA_EP_FREE", 1), ("IA_LMR_CREATE", 11), ("IA_LMR_FREE", 11),
+    ("IA_PZ_CREATE", 3), ("IA_PZ_FREE", 3), ("IA_EVD_CREATE", 2), ("IA_EVD_FREE", 2),
+    ("IA_EP_CREATE", 2), ("IA_EP_FREE", 2), ("IA_LMR_CREATE", 11), ("IA_LMR_FREE", 11),
     ("IA_MEM_ALLOC", 11), ("IA_MEM_ALLOC_DATA", 10 * 256 + 8), ("IA_MEM_FREE", 11),
     ("EP_POST_RECV", 7), ("EP_POST_RECV_DATA", 7 * 256),
     ("EP_POST_SEND", 1), ("EP_POST_SEND_DATA", 16), ("EP_RECV", 1), ("EP_RECV_DATA", 16),
