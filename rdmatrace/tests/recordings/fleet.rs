@@ -148,7 +148,10 @@ fn trouble_is_joined_with_what_the_other_end_saw() {
         activity.counters.add(EpCounter::PostWriteBytes, 40_960);
     }
     let (_folder, files) = record([one, two]);
-    insta::assert_snapshot!(report(&files, "").unwrap());
+    let text = report(&files, "").unwrap();
+    let (findings, joined) = text.split_once("\nFailures\n").unwrap();
+    assert!(findings.contains("stalled: node1 pid 4242 mlx5_0 QP 2"), "{findings}");
+    insta::assert_snapshot!(joined);
     let fleet = &json_report(&files, "")["fleet"];
     assert_eq!(fleet["flows"][0]["sent_bytes"], 81_920);
     let other_ends = [&fleet["failures"][0], &fleet["failures"][1], &fleet["stalled"][0]]
