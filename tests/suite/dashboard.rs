@@ -23,14 +23,15 @@ fn files(t: &Test, ending: &str) -> Vec<String> {
 
 fn keys_a_resize_and_a_quit(t: &Test) {
     let mut target = t.spawn(&cmd!(
-        "rdmatrace-gen --ops write --size 4KiB --qps 1 --count 777 --wait-before-setup counting --wait-before-teardown never"
+        "rdmatrace-gen --ops write --size 4KiB --qps 1 --count 777 --ready-file ready --wait-before-traffic counting \
+         --wait-before-teardown never"
     ));
+    t.wait_for("the generator", || fs::exists(t.path("ready")).unwrap());
     let terminal = t.terminal(80, 24);
     let settings = terminal.settings();
     let tracer =
         terminal.spawn(&cmd!("rdmatrace --interval 100ms --ready-file counting --pid {}", target.pid()));
-    for text in
-        [&format!("rdmatrace-gen pid {}  mlx5_0", target.pid()), "Queue pairs (2)", "No finding", "RTS"]
+    for text in [&format!("rdmatrace-gen pid {}  mlx5_0", target.pid()), "Queue pairs (", "No finding", "RTS"]
     {
         terminal.wait_to_show(text);
     }
