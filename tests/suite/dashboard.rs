@@ -35,12 +35,12 @@ fn keys_a_resize_and_a_quit(t: &Test) {
     {
         terminal.wait_to_show(text);
     }
-    assert!(!terminal.screen().contains("SENT"), "80 columns have no room for totals");
+    assert!(!terminal.screen().contains("PROCESS"), "80 columns have no room for what all rows share");
 
     terminal.resize(200, 50);
     terminal.press("3");
     // 777 times 4 KiB.
-    for text in ["[3 EP]", "SENT", "3.04 MiB"] {
+    for text in ["[3 EP]", "PROCESS", "3.04 MiB"] {
         terminal.wait_to_show(text);
     }
     for (keys, text) in [

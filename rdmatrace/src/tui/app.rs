@@ -192,7 +192,7 @@ impl App {
     fn show(&mut self, report: Arc<Report>) {
         self.scene.set(report);
         self.begun = true;
-        self.cursors.values_mut().for_each(|cursor| cursor.fresh = false);
+        self.cursors.values_mut().for_each(Cursor::forget_report);
         // A page never turns into that of another object.
         self.opened = self.opened && self.table(self.focus()).is_some_and(|(_, cursor, _)| cursor.is_fixed());
     }

@@ -19,6 +19,8 @@ const IDLE_SHOWN: usize = 3;
 const ROWS_JUDGED: usize = 100;
 /// Columns up to this rank are fitted before any gap widens or any text is shown in full.
 const MAIN_RANK: u8 = 6;
+/// Room for the names of a usual row.
+const NAMES_BYTES: usize = 96;
 /// The columns before the first cell: the cursor and the sign of a finding.
 const MARGIN: usize = 2;
 
@@ -41,6 +43,8 @@ pub struct Cursor {
     pub foldable: usize,
     /// Whether `order` is that of the present report and choices.
     pub fresh: bool,
+    /// What a filter searches in each row. It is made once per report, not once per key.
+    names: Vec<String>,
     /// The widest that each column has been, so that columns do not shift to and fro.
     widths: Vec<usize>,
     /// The columns last drawn.
@@ -48,6 +52,12 @@ pub struct Cursor {
 }
 
 impl Cursor {
+    /// Drops what was derived from the report before.
+    pub fn forget_report(&mut self) {
+        self.fresh = false;
+        self.names.clear();
+    }
+
     /// Moves the selection by `rows`, and fixes it on the object there.
     pub fn step(&mut self, rows: isize) {
         self.position = self.position.saturating_add_signed(rows).min(self.order.len().saturating_sub(1));
@@ -88,9 +98,9 @@ impl<T> Kind<T> {
         (self.rows)(&scene.report).into_iter().nth(cursor.order.get(cursor.position)?.0)
     }
 
-    /// Whether each of `words` is in one of the row's names, or in the id of its finding.
-    fn matches(&self, row: &Row<T>, scene: &Scene, words: &[&str], text: &mut String) -> bool {
-        text.clear();
+    /// What a filter searches: the row's names and the id of its finding, in lower case.
+    fn names(&self, row: &Row<T>, scene: &Scene) -> String {
+        let mut text = String::with_capacity(NAMES_BYTES);
         for slot in self.slots.iter().filter(|slot| !slot.column.amounts) {
             let _ = match (slot.column.cell)(row) {
                 Cell::Text(name) => write!(text, "{name} "),
@@ -100,7 +110,7 @@ impl<T> Kind<T> {
         }
         text.extend((self.finding)(row, scene).map(|finding| finding.id.as_str()));
         text.make_ascii_lowercase();
-        words.iter().all(|word| text.contains(word))
+        text
     }
 
     fn sort(&self, order: &mut Vec<usize>, rows: &[Row<T>], cursor: &Cursor, scene: &Scene) {
@@ -227,9 +237,11 @@ impl<T> List for Kind<T> {
         let rows = (self.rows)(&scene.report);
         let filter = cursor.filter.to_ascii_lowercase();
         let words: Vec<&str> = filter.split_whitespace().collect();
-        let mut text = String::new();
+        if !words.is_empty() && cursor.names.is_empty() {
+            cursor.names = rows.iter().map(|row| self.names(row, scene)).collect();
+        }
         let mut order: Vec<usize> = (0..rows.len()).collect();
-        order.retain(|at| words.is_empty() || self.matches(&rows[*at], scene, &words, &mut text));
+        order.retain(|at| words.iter().all(|word| cursor.names[*at].contains(word)));
         self.sort(&mut order, &rows, cursor, scene);
         let mut idle = 0;
         order.retain(|at| {
