@@ -40,11 +40,11 @@ pub fn make(sh: &Shell) -> Result<()> {
     }
     .run(sh)?;
     let transcript = sh.read_file(out.path().join("screen"))?;
-    let (shown, _) = transcript.rsplit_once("\x1b[?1049l").context("the dashboard did not appear")?;
+    let (shown, after) = transcript.rsplit_once("\x1b[?1049l").context("the dashboard did not appear")?;
     let mut terminal = vt100::Parser::new(ROWS.try_into()?, COLUMNS.try_into()?, 0);
     terminal.process(shown.as_bytes());
     let text = terminal.screen().contents();
-    ensure!(text.contains("peer-lost"), "the dashboard did not name the fault:\n{text}");
+    ensure!(text.contains("peer-lost"), "the dashboard did not name the fault:\n{text}\n{after}");
     let path = paths::workspace().join("docs/dashboard.svg");
     sh.write_file(&path, svg(terminal.screen())?)?;
     eprintln!("xtask: wrote {}", path.display());
