@@ -41,8 +41,6 @@ pub struct Globals {
     pub last_id: Word,
     /// Calls that did not fit in the ring buffer.
     pub lost_calls: Word,
-    /// Always zero, which the verifier does not know.
-    pub zero: Word,
 }
 
 /// What the probes know of one process.
@@ -127,6 +125,16 @@ pub struct Call {
     pub pointers: [u64; CONTEXT.words],
 }
 
+/// A queue's address and the id of its slot, which hold until another slot is taken.
+#[derive(Clone, Copy, FromBytes, KnownLayout)]
+#[repr(C)]
+pub struct Recent {
+    pub address: u64,
+    pub slot: u32,
+    /// What [`Globals::last_id`] was.
+    pub last_id: u32,
+}
+
 /// The state of one thread of a target.
 #[derive(FromBytes, KnownLayout)]
 #[repr(C)]
@@ -141,6 +149,8 @@ pub struct Thread {
     pub wait_result: u64,
     /// Its voluntary context switches when that call began.
     pub wait_switches: u64,
+    /// The last QP or SRQ that it used, and the last CQ.
+    pub recent: [Recent; 2],
     pub batch: Batch,
     /// The watched call that it is in.
     pub call: Call,

@@ -4,6 +4,7 @@ use core::mem::offset_of;
 
 use aya_ebpf::bindings::BPF_RB_AVAIL_DATA;
 use aya_ebpf::helpers::{bpf_ringbuf_output, bpf_send_signal_thread};
+use aya_log_ebpf::debug;
 use rdmatrace_common::calls::{CALL_RING_BYTES, Call, Point, Thread};
 use rdmatrace_common::count::{Engine, life};
 use rdmatrace_common::functions::{Function, Registration, Role};
@@ -151,6 +152,7 @@ pub fn met(thread: &mut Thread, role: u8, address: u64) {
     let call = &mut thread.aside;
     (call.code, call.pid, call.tid) = (function.code(), thread.call.pid, thread.call.tid);
     describe(call, function.role, address);
+    debug!((), "process {} uses a queue at {:x} that we did not see created", call.pid, address);
     send(call);
 }
 

@@ -5,7 +5,7 @@ use core::intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg, atomic_xadd};
 use core::mem::MaybeUninit;
 
 use aya_ebpf::helpers::{bpf_copy_from_user, bpf_ktime_get_ns, bpf_loop};
-use rdmatrace_common::count::Engine;
+use rdmatrace_common::count::{Engine, obscured};
 use rdmatrace_common::request::Kept;
 use rdmatrace_common::tables::{CHUNK_REQUESTS, Claims, Cq, Qp, Shared};
 use rdmatrace_common::word::Word;
@@ -39,15 +39,6 @@ pub fn copy<T>(words: *mut T, bytes: usize, address: u64) -> bool {
     unsafe { bpf_copy_from_user(words.cast(), bytes as u32, address as *const c_void) == 0 }
 }
 
-/// Makes the verifier forget what it knows of `state`.
-#[inline(always)]
-fn obscure<const N: usize>(state: &mut [u64; N]) {
-    if N > 0 {
-        let zero = GLOBALS.zero.get();
-        state.iter_mut().for_each(|word| *word ^= zero);
-    }
-}
-
 impl Engine for Probe {
     #[inline(always)]
     fn read<T: FromBytes>(self, address: u64) -> Option<T> {
@@ -76,11 +67,9 @@ impl Engine for Probe {
                 bpf_loop(limit as u32, callback::<N, F> as *mut c_void, core::ptr::from_mut(both).cast(), 0)
             };
         }
-        let mut both = (step, state);
-        obscure(&mut both.1);
-        run(limit, &mut both);
-        obscure(&mut both.1);
-        both.1
+        let mut both = (step, state.map(obscured));
+        run(obscured(limit), &mut both);
+        both.1.map(obscured)
     }
 
     #[inline(always)]

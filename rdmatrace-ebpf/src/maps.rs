@@ -47,7 +47,6 @@ pub static GLOBALS: Globals = Globals {
     shared: Shared { ring_requests: Word::new(0), unread_calls: Word::new(0), unlisted_calls: Word::new(0) },
     last_id: Word::new(0),
     lost_calls: Word::new(0),
-    zero: Word::new(0),
 };
 
 #[unsafe(no_mangle)]

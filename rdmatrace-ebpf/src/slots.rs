@@ -2,8 +2,7 @@
 
 use aya_ebpf::bindings::{BPF_ANY, BPF_NOEXIST};
 use aya_ebpf::maps::HashMap;
-use aya_log_ebpf::debug;
-use rdmatrace_common::calls::Thread;
+use rdmatrace_common::calls::{Recent, Thread};
 use rdmatrace_common::count::{Engine, life};
 use rdmatrace_common::functions::Role;
 use rdmatrace_common::tables::{Cq, Identity, Key, Qp};
@@ -13,6 +12,12 @@ use zerocopy::FromZeros;
 use crate::control;
 use crate::engine::Probe;
 use crate::maps::{self, CQS, GLOBALS, INDEX, QPS, TARGETS};
+
+#[inline(always)]
+fn identity<T>(slot: &T) -> &Identity {
+    // SAFETY: the slots of both maps start with their identity.
+    unsafe { &*core::ptr::from_ref(slot).cast() }
+}
 
 /// The slot of the queue `key`.
 #[inline(always)]
@@ -25,8 +30,9 @@ pub fn find<'a, T>(map: &HashMap<u32, T>, key: &Key) -> Option<&'a T> {
 pub fn take<'a, T>(map: &HashMap<u32, T>, key: &Key, late: bool, fill: impl FnOnce(&T)) -> Option<&'a T> {
     let id = Probe::UNTIMED.add(&GLOBALS.last_id, 1) as u32 + 1;
     if let Some(slot) = maps::get_or_make(map, &id) {
-        // SAFETY: it is a value of the map, and the slots of both maps start with their identity.
-        let (slot, identity) = unsafe { (&*slot, &*slot.cast::<Identity>()) };
+        // SAFETY: it is a value of the map.
+        let slot = unsafe { &*slot };
+        let identity = identity(slot);
         identity.begin(id.into(), *key, late);
         fill(slot);
         if INDEX.insert(key, id, if late { BPF_NOEXIST } else { BPF_ANY }.into()).is_ok() {
@@ -59,10 +65,36 @@ fn adopt_qp<'a>(key: &Key, send_cq: u64, recv_cq: u64) -> Option<&'a Qp> {
     take(&QPS, key, true, |qp| life::qp_began(qp, [send_cq, recv_cq], true, busy))
 }
 
+/// The slot in `map` of the queue at `address`, from the thread's memory `which` if that still holds, or else by `look_up`.
+#[inline(always)]
+fn recall<'a, T>(
+    map: &HashMap<u32, T>,
+    thread: &mut Thread,
+    which: usize,
+    address: u64,
+    look_up: impl FnOnce(&mut Thread) -> Option<&'a T>,
+) -> Option<&'a T> {
+    let (recent, last_id) = (thread.recent[which], GLOBALS.last_id.get() as u32);
+    if (recent.address, recent.last_id) == (address, last_id)
+        && let Some(slot) = maps::get(map, &recent.slot)
+    {
+        return Some(slot);
+    }
+    let slot = look_up(thread)?;
+    thread.recent[which] = Recent { address, slot: identity(slot).id.get() as u32, last_id };
+    Some(slot)
+}
+
 /// The slot of the `ibv_qp`, or else the `ibv_srq`, that is the first argument of the thread's call.
 #[inline(never)]
 pub fn qp_at<'a>(thread: &mut Thread, srq: bool) -> Option<&'a Qp> {
-    let (pid, address) = (thread.call.pid, thread.call.arguments[0]);
+    let address = thread.call.arguments[0];
+    recall(&QPS, thread, 0, address, |thread| look_up_qp(thread, address, srq))
+}
+
+#[inline(always)]
+fn look_up_qp<'a>(thread: &mut Thread, address: u64, srq: bool) -> Option<&'a Qp> {
+    let pid = thread.call.pid;
     let object = if srq { Some(verbs::Qp::new_zeroed()) } else { Probe::UNTIMED.read::<verbs::Qp>(address) };
     let Some(object) = object else {
         Probe::UNTIMED.add(&GLOBALS.shared.unread_calls, 1);
@@ -70,10 +102,6 @@ pub fn qp_at<'a>(thread: &mut Thread, srq: bool) -> Option<&'a Qp> {
     };
     let key = if srq { Key { address, number: Key::SRQ, pid } } else { Key::of_qp(pid, &object) };
     find(&QPS, &key).or_else(|| {
-        debug!(
-            (),
-            "process {} uses queue {:x} at {:x}, which we did not see created", pid, key.number, address
-        );
         control::met(thread, if srq { Role::MetSrq } else { Role::MetQp } as u8, address);
         adopt_qp(&key, object.send_cq, object.recv_cq)
     })
@@ -89,9 +117,11 @@ pub fn qp_numbered<'a>(cq: &Cq, qp_num: u32) -> Option<&'a Qp> {
 /// The slot of the `ibv_cq` at `address`.
 #[inline(never)]
 pub fn cq_at<'a>(thread: &mut Thread, address: u64) -> Option<&'a Cq> {
-    let key = Key { address, number: Key::CQ, pid: thread.call.pid };
-    find(&CQS, &key).or_else(|| {
-        control::met(thread, Role::MetCq as u8, address);
-        take(&CQS, &key, true, |cq| life::cq_began(cq, thread.aside.context, false))
+    recall(&CQS, thread, 1, address, |thread| {
+        let key = Key { address, number: Key::CQ, pid: thread.call.pid };
+        find(&CQS, &key).or_else(|| {
+            control::met(thread, Role::MetCq as u8, address);
+            take(&CQS, &key, true, |cq| life::cq_began(cq, thread.aside.context, false))
+        })
     })
 }

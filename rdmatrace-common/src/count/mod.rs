@@ -22,6 +22,9 @@ use crate::word::Word;
 
 /// How the counting reads the target, finds its tables and changes them.
 pub trait Engine: Copy {
+    /// Whether no other thread does to the same queue what this one does.
+    const ALONE: bool = false;
+
     /// The value at `address` in the target.
     fn read<T: FromBytes>(self, address: u64) -> Option<T>;
 
@@ -86,11 +89,18 @@ pub trait Engine: Copy {
     }
 }
 
-/// `index` if it is less than `N`, in a form that the BPF verifier can follow.
+/// `value`, of which neither the compiler nor the BPF verifier knows anything any more.
+#[inline(always)]
+pub fn obscured(value: u64) -> u64 {
+    static ZERO: Word = Word::new(0);
+    if cfg!(target_arch = "bpf") { value ^ ZERO.get() } else { value }
+}
+
+/// Item `index`, if there is one.
+///
+/// The compiler would drop a check that it can prove, though the verifier cannot follow the proof; and the verifier
+/// would go through all that follows once for each value that the index can have.
 #[inline(always)]
 fn within<const N: usize, T>(items: &[T; N], index: usize) -> Option<&T> {
-    // The compiler would drop a check that it can prove, but the verifier cannot follow its proof.
-    #[cfg(target_arch = "bpf")]
-    let index = core::hint::black_box(index);
-    items.get(index)
+    items.get(obscured(index as u64) as usize)
 }

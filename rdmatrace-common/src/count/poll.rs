@@ -4,7 +4,7 @@ use super::ring::{Retired, Ring};
 use super::{Engine, within};
 use crate::buckets::LATENCY;
 use crate::catalogue::{EpCounter, EvdCounter};
-use crate::request::Shape;
+use crate::request::{Kept, Shape};
 use crate::tables::{Cq, Qp, cell, matching, signaling};
 use crate::verbs::{self, Wc, opcode};
 
@@ -94,16 +94,14 @@ pub(super) fn sent_or_failed<E: Engine>(
     status: u32,
     vendor_error: u64,
 ) -> bool {
+    if status != 0 {
+        return failed(engine, cq, qp, [wr_id, status.into(), vendor_error]);
+    }
     let sure = qp.matching.get() == matching::SURE;
     // Among wr_ids that vary, a match is taken for certain even though earlier requests were not seen.
     let varied = !sure && qp.cell(EpCounter::SendCompletions).is_set() && qp.last_wr_id.get() != wr_id;
-    // An error completion's opcode is invalid, so only the CQ and the wr_id tell which queue it is from.
-    let may_match = status == 0 || qp.cqs[0].get() == 0 || qp.cqs[0].get() == cq.identity.address.get();
-    let may_learn = status == 0 && (sure || varied) && qp.signaling.get() == signaling::UNKNOWN;
-    let retired = if may_match { Ring::of(engine, qp).retire(wr_id, status != 0, may_learn) } else { None };
-    if status != 0 {
-        return failed(engine, qp, retired, [wr_id, status.into(), vendor_error]);
-    }
+    let may_learn = (sure || varied) && qp.signaling.get() == signaling::UNKNOWN;
+    let retired = Ring::of(engine, qp).retire(wr_id, false, may_learn, |_, _| {});
     engine.add(qp.cell(EpCounter::SendCompletions), 1);
     if !sure {
         qp.last_wr_id.set(wr_id);
@@ -128,11 +126,11 @@ pub(super) fn sent_or_failed<E: Engine>(
 
 #[inline(always)]
 fn time<E: Engine>(engine: E, qp: &Qp, retired: &Retired) {
-    let posted_ns = retired.request.stamp_ns.get();
+    let posted_ns = retired.stamp_ns;
     if posted_ns & 1 == 1 {
         return qp.sampled.set(1);
     }
-    let kind = match Shape(retired.request.shape.get()).opcode() {
+    let kind = match retired.shape.opcode() {
         opcode::SEND | opcode::SEND_IMM | opcode::SEND_INV => 0,
         opcode::WRITE | opcode::WRITE_IMM => 1,
         opcode::READ => 2,
@@ -157,12 +155,7 @@ fn time<E: Engine>(engine: E, qp: &Qp, retired: &Retired) {
 }
 
 #[inline(always)]
-fn failed<E: Engine>(
-    engine: E,
-    qp: &Qp,
-    retired: Option<Retired>,
-    [wr_id, status, vendor_error]: [u64; 3],
-) -> bool {
+fn failed<E: Engine>(engine: E, cq: &Cq, qp: &Qp, [wr_id, status, vendor_error]: [u64; 3]) -> bool {
     let flush = status == u64::from(verbs::WC_FLUSH);
     let (counter, failure) = match flush {
         true => (qp.cell(EpCounter::Flushes), &qp.failures[1]),
@@ -172,26 +165,29 @@ fn failed<E: Engine>(
     if let Some(pair) = within(&qp.statuses, status as usize / 2) {
         engine.add_shared(pair, 1 << (status % 2 * 32));
     }
-    if retired.is_none() && qp.recv_depth() > 0 {
+    let (is_first, ring) = (engine.replace_shared(&failure.status, 0, status), Ring::of(engine, qp));
+    let describe = |request: &Kept, seq: u64| {
+        if is_first {
+            failure.request.set(&request.get());
+            // An unsignaled request may have succeeded in silence, and the next with its wr_id have failed.
+            let twin = seq + 1 < qp.head.get()
+                && ring.written(seq + 1).is_some_and(|(next, _)| next.wr_id.get() == wr_id);
+            let silent = !ring.expects_completion(Shape(request.shape.get()));
+            failure.ambiguous.set(((twin && silent) || qp.matching.get() != matching::SURE).into());
+        }
+    };
+    // An error completion's opcode is invalid, so only the CQ and the wr_id tell which queue it is from.
+    let may_be_sent = qp.cqs[0].get() == 0 || qp.cqs[0].get() == cq.identity.address.get();
+    if !(may_be_sent && ring.retire(wr_id, true, false, describe).is_some()) && qp.recv_depth() > 0 {
         engine.add_shared(&qp.recv_dropped, 1);
     }
-    if !engine.replace_shared(&failure.status, 0, status) {
-        return false;
+    if is_first {
+        let successes =
+            qp.cell(EpCounter::SendCompletions).get().wrapping_add(qp.cell(EpCounter::RecvCompletions).get());
+        failure.successes.set(successes);
+        failure.vendor_error.set(vendor_error);
+        failure.request.wr_id.set(wr_id);
+        failure.time_ns.set(engine.now_ns());
     }
-    failure.vendor_error.set(vendor_error);
-    failure.successes.set(
-        qp.cell(EpCounter::SendCompletions).get().wrapping_add(qp.cell(EpCounter::RecvCompletions).get()),
-    );
-    failure.request.wr_id.set(wr_id);
-    if let Some(Retired { request, seq, .. }) = retired {
-        failure.request.set(&request.get());
-        let ring = Ring::of(engine, qp);
-        // An unsignaled request may have succeeded in silence, and the next with its wr_id have failed.
-        let twin = seq + 1 < qp.head.get()
-            && ring.written(seq + 1).is_some_and(|(next, _)| next.wr_id.get() == wr_id);
-        let silent = !ring.expects_completion(Shape(request.shape.get()));
-        failure.ambiguous.set(((twin && silent) || qp.matching.get() != matching::SURE).into());
-    }
-    failure.time_ns.set(engine.now_ns());
-    !flush
+    is_first && !flush
 }

@@ -92,7 +92,7 @@ fn offer<E: Engine>(engine: E, qp: &Qp, batch: &Batch, request: &Request) {
         ring.pushed(seq, request.stamp_ns);
     }
     batch.len.set(len + 1);
-    batch.count(request.shape, 1);
+    batch.count(request.shape);
 }
 
 /// ibv_post_send begins, with the list at `list`.
@@ -101,32 +101,23 @@ pub fn offer_list<E: Engine>(engine: E, qp: &Qp, batch: &Batch, list: u64) {
     batch.clear();
     let (stamp_ns, ring) = (engine.stamp_ns(qp), Ring::to_fill(engine, qp));
     let (max_sges, claims) = (qp.max_sges.get(), qp.send_claims.get());
-    // Requests of one shape are counted together: those from `alike` on have `shape`.
-    let [rest, len, alike, shape] =
-        engine.repeat(MAX_LIST, [list, 0, 0, 0], |step, [address, len, alike, shape]| {
-            let Some((request, next, whole)) = read_send(engine, max_sges, *address, stamp_ns) else {
-                return false;
-            };
-            let seq = remember(engine, qp, ring, claims, &request);
-            if request.shape.0 != *shape {
-                if step == 0 {
-                    batch.first.set(seq);
-                } else {
-                    batch.count(Shape(*shape), step - *alike);
-                }
-                (*alike, *shape) = (step, request.shape.0);
-            }
-            if !whole {
-                batch.add(cell::UNREAD, 1);
-            }
-            (*address, *len) = (next, step + 1);
-            next != 0
-        });
+    let [rest, len] = engine.repeat(MAX_LIST, [list, 0], |step, [address, len]| {
+        let Some((request, next, whole)) = read_send(engine, max_sges, *address, stamp_ns) else {
+            return false;
+        };
+        let seq = remember(engine, qp, ring, claims, &request);
+        if step == 0 {
+            batch.first.set(seq);
+            ring.pushed(seq, stamp_ns);
+        }
+        batch.count(request.shape);
+        if !whole {
+            batch.add(cell::UNREAD, 1);
+        }
+        (*address, *len) = (next, step + 1);
+        next != 0
+    });
     batch.len.set(len);
-    if len > 0 {
-        batch.count(Shape(shape), len - alike);
-        ring.pushed(batch.first.get(), stamp_ns);
-    }
     if rest != 0 {
         batch.add(cell::UNREAD, 1);
     }
@@ -136,6 +127,7 @@ pub fn offer_list<E: Engine>(engine: E, qp: &Qp, batch: &Batch, list: u64) {
 #[inline(always)]
 pub fn offer_bind<E: Engine>(engine: E, qp: &Qp, batch: &Batch, bind: u64) {
     batch.clear();
+    batch.suspect.set(&Request::default());
     let Some(bind) = engine.read::<verbs::MwBind>(bind) else { return batch.add(cell::UNREAD, 1) };
     let shape = Shape::new(opcode::BIND_MW, bind.send_flags);
     let request = Request { wr_id: bind.wr_id, stamp_ns: engine.stamp_ns(qp), shape, ..Request::default() };
@@ -175,6 +167,7 @@ fn withdraw<E: Engine>(engine: E, qp: &Qp, batch: &Batch, accepted: u64) {
 #[inline(always)]
 pub fn refuse_list<E: Engine>(engine: E, qp: &Qp, batch: &Batch, list: u64, bad: u64, errno: i32) {
     batch.clear_counts();
+    batch.suspect.set(&Request::default());
     let now_ns = engine.now_ns();
     let [address, mut accepted] =
         engine.repeat(batch.len.get().min(MAX_LIST), [list, 0], |step, [address, accepted]| {
@@ -187,7 +180,7 @@ pub fn refuse_list<E: Engine>(engine: E, qp: &Qp, batch: &Batch, list: u64, bad:
             if *address == bad {
                 return false;
             }
-            batch.count(request.shape, 1);
+            batch.count(request.shape);
             if !whole {
                 batch.add(cell::UNREAD, 1);
             }

@@ -29,9 +29,10 @@ pub(super) struct Ring<'a, E> {
 }
 
 /// The request that a completion belongs to.
-pub(super) struct Retired<'a> {
-    pub request: &'a Kept,
-    pub seq: u64,
+pub(super) struct Retired {
+    /// Of that request, whose place may be filled again at once.
+    pub stamp_ns: u64,
+    pub shape: Shape,
     /// The stamp of the first of the unsignaled requests just before it; zero if there is none.
     pub run_ns: u64,
 }
@@ -63,6 +64,13 @@ impl<'a, E: Engine> Ring<'a, E> {
             if engine.replace(&qp.ring_len, 0, len) {
                 engine.add_shared(promised, len);
             }
+        }
+        // An empty ring starts over, so that a shallow queue stays in a few cache lines.
+        let head = qp.head.get();
+        if E::ALONE && head == qp.tail.get() {
+            let start = head.wrapping_sub(1) | qp.ring_len.get().wrapping_sub(1);
+            qp.tail.set(start.wrapping_add(1));
+            qp.head.set(start.wrapping_add(1));
         }
         Self::of(engine, qp)
     }
@@ -122,9 +130,16 @@ impl<'a, E: Engine> Ring<'a, E> {
     /// Marks the oldest request that `wr_id` can be the completion of as done, and retires what that allows.
     ///
     /// If the completion `failed`, an unsignaled request can be the one. If it fits no signaled request and we
-    /// `may_learn` whether the QP signals them all, the oldest can too.
+    /// `may_learn` whether the QP signals them all, the oldest can too. `inspect` gets the request and its number
+    /// before it is retired.
     #[inline(always)]
-    pub fn retire(self, wr_id: u64, failed: bool, may_learn: bool) -> Option<Retired<'a>> {
+    pub fn retire(
+        self,
+        wr_id: u64,
+        failed: bool,
+        may_learn: bool,
+        inspect: impl FnOnce(&Kept, u64),
+    ) -> Option<Retired> {
         let Self { engine, qp, tail, .. } = self;
         let candidate = if failed { Shape::PRESENT } else { self.signaled };
         // `run` is the first of the unsignaled requests since the last signaled one.
@@ -158,7 +173,9 @@ impl<'a, E: Engine> Ring<'a, E> {
         } else if may_learn && run != found {
             qp.signaling.set(signaling::FLAGGED);
         }
-        let request = self.written(found)?.0;
+        let (request, shape) = self.written(found)?;
+        let stamp_ns = request.stamp_ns.get();
+        inspect(request, found);
         let run_ns =
             if run == found { 0 } else { self.written(run).map_or(0, |(first, _)| first.stamp_ns.get()) };
         if run != tail {
@@ -175,7 +192,7 @@ impl<'a, E: Engine> Ring<'a, E> {
         {
             qp.oldest_ns.set(oldest.stamp_ns.get());
         }
-        Some(Retired { request, seq: found, run_ns })
+        Some(Retired { stamp_ns, shape, run_ns })
     }
 
     /// Whether a request with `wr_id` is outstanding.

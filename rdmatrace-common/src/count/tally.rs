@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, KnownLayout};
 
 use super::{Engine, within};
 use crate::buckets::SIZE;
-use crate::catalogue::EpCounter::{self, *};
+use crate::catalogue::EpCounter::*;
 use crate::request::{Kept, Request, Shape};
 use crate::tables::{Qp, cell};
 use crate::verbs::opcode;
@@ -24,6 +24,9 @@ pub struct Batch {
     pub len: Word,
     /// The sequence number of the first in the ring.
     pub first: Word,
+    /// The shape of the latest requests, and how many in a row had it. They are not in `amounts`.
+    shape: Word,
+    alike: Word,
     /// A bit for each cell that has an amount.
     used: Word,
     /// The request that a refusal of the whole batch is put down to.
@@ -39,11 +42,10 @@ impl Batch {
     /// An empty batch in `room`.
     #[inline(always)]
     pub fn empty_in(room: &mut MaybeUninit<Self>) -> &Self {
-        // SAFETY: every field is a cell, and none is read before it is written: see `len` and `used`.
+        // SAFETY: every field is a cell, and none is read before it is written: see `len`, `shape` and `used`.
         let batch = unsafe { &*room.as_ptr() };
         batch.clear();
         batch.first.set(0);
-        batch.suspect.set(&Request::default());
         batch
     }
 
@@ -51,12 +53,13 @@ impl Batch {
     #[inline(always)]
     pub fn clear(&self) {
         self.len.set(0);
-        self.used.set(0);
+        self.clear_counts();
     }
 
     /// Forgets the counts, and keeps the requests' place in the ring.
     #[inline(always)]
     pub(super) fn clear_counts(&self) {
+        self.shape.set(0);
         self.used.set(0);
     }
 
@@ -69,10 +72,25 @@ impl Batch {
         self.used.set(used | 1 << cell);
     }
 
-    /// Counts `times` requests of one shape.
+    /// Counts one request.
     #[inline(always)]
-    pub(super) fn count(&self, shape: Shape, times: u64) {
-        let add = |counter: EpCounter, amount| self.add(cell::of(counter), amount);
+    pub(super) fn count(&self, shape: Shape) {
+        if self.shape.get() == shape.0 {
+            return self.alike.set(self.alike.get() + 1);
+        }
+        self.each_of_latest(|cell, amount| self.add(cell, amount));
+        self.shape.set(shape.0);
+        self.alike.set(1);
+    }
+
+    /// Hands `take` each cell that the latest requests move, with the amount.
+    #[inline(always)]
+    fn each_of_latest(&self, take: impl Fn(usize, u64)) {
+        let shape = Shape(self.shape.get());
+        if !shape.has(Shape::PRESENT) {
+            return;
+        }
+        let times = self.alike.get();
         let counter = match shape.opcode() {
             opcode::WRITE => PostWrite,
             opcode::WRITE_IMM => PostWriteImm,
@@ -82,17 +100,17 @@ impl Batch {
             opcode::FETCH_ADD => PostFetchAdd,
             _ => PostOther,
         };
-        add(counter, times);
+        take(cell::of(counter), times);
         if counter <= PostRead {
             // In the catalogue, the bytes of each of these follow it.
-            self.add(cell::of(counter) + 1, shape.bytes() * times);
+            take(cell::of(counter) + 1, shape.bytes().wrapping_mul(times));
         }
-        self.add(SIZE.index(shape.bytes()), times);
+        take(SIZE.index(shape.bytes()), times);
         if shape.has(Shape::SIGNALED) {
-            add(PostSignaled, times);
+            take(cell::of(PostSignaled), times);
         }
         if shape.has(Shape::INLINE) {
-            add(PostInline, times);
+            take(cell::of(PostInline), times);
         }
     }
 
@@ -107,9 +125,12 @@ impl Batch {
         }
     }
 
-    /// Hands each cell that has an amount to `take`.
+    /// Hands `take` each cell of `amounts` that has one.
     #[inline(always)]
     fn each<E: Engine>(&self, engine: E, take: impl Fn(usize, u64)) {
+        if !self.used.is_set() {
+            return;
+        }
         engine.repeat(CELLS as u64, [self.used.get()], |_, [rest]| {
             let Some(cell) = rest.checked_ilog2() else { return false };
             if let Some(place) = within(&self.amounts, cell as usize) {
@@ -124,11 +145,10 @@ impl Batch {
     /// Adds the counts to those of `qp`.
     #[inline(always)]
     pub(super) fn commit<E: Engine>(&self, engine: E, qp: &Qp) {
-        self.each(engine, |cell, amount| {
-            if let Some(word) = within(&qp.cells, cell) {
-                engine.add(word, amount);
-            }
-        });
+        let add =
+            |cell, amount| within(&qp.cells, cell).into_iter().for_each(|word| _ = engine.add(word, amount));
+        self.each_of_latest(add);
+        self.each(engine, add);
     }
 
     /// Moves all of it to `other`.
@@ -136,6 +156,8 @@ impl Batch {
     pub(super) fn move_to<E: Engine>(&self, engine: E, other: &Self) {
         other.clear();
         self.each(engine, |cell, amount| other.add(cell, amount));
+        other.shape.set(self.shape.get());
+        other.alike.set(self.alike.get());
         other.len.set(self.len.get());
         other.first.set(self.first.get());
         other.suspect.set(&self.suspect.get());

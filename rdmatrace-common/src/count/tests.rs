@@ -32,6 +32,8 @@ struct World {
 }
 
 impl Engine for &'static World {
+    const ALONE: bool = true;
+
     fn read<T: FromBytes>(self, address: u64) -> Option<T> {
         // SAFETY: the tests pass only addresses of their own live values.
         (address != 0).then(|| unsafe { (address as *const T).read_unaligned() })

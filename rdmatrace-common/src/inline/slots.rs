@@ -3,13 +3,14 @@
 use zerocopy::{FromBytes, KnownLayout};
 
 use super::Table;
-use crate::tables::{CHUNK_REQUESTS, Cq, Identity, Key, MAX_RING, Qp, RING_BUDGET};
+use crate::request::Kept;
+use crate::tables::{CHUNK_REQUESTS, Chunk, Cq, Identity, Key, MAX_RING, Qp, RING_BUDGET};
 use crate::word::Word;
 
 /// The most QPs and SRQs that one process can have at once. It can have as many CQs.
 pub const QUEUES_MAX: usize = 16_384;
-/// The pieces that the rings can have: the budget, and one each for those that come after it is spent.
-pub const CHUNKS_MAX: usize = (RING_BUDGET / CHUNK_REQUESTS) as usize + QUEUES_MAX;
+/// The pieces that the rings can have besides their first.
+pub const CHUNKS_MAX: usize = ((RING_BUDGET + MAX_RING) / CHUNK_REQUESTS) as usize;
 const BUCKETS: usize = 2 * QUEUES_MAX;
 
 /// Each way is zero, or a key's hash in the high half and a slot's id in the low one.
@@ -30,20 +31,26 @@ pub struct Owner {
 #[derive(FromBytes, KnownLayout)]
 #[repr(C, align(64))]
 pub struct QpSlot {
+    /// The first piece of its ring, backwards: what a shallow queue uses then lies together, in one page.
+    first: Chunk,
     /// Of what posting to the send queue changes. What completions change goes with the CQ's owner.
     pub sender: Owner,
     /// The posts to leave untimed before the next that is timed.
     pub skip: Word,
     /// When the last timed one was.
     pub timed_ns: Word,
-    /// The ids of the pieces of its ring, two to a word.
-    pub chunks: [Word; (MAX_RING / CHUNK_REQUESTS / 2) as usize],
     pub qp: Qp,
     /// Of what posting receives changes.
     pub receiver: Owner,
     /// The usual number of posts between two that are timed.
     pub stride: Word,
+    /// The ids of the other pieces of its ring; zero where it has none.
+    pub chunks: [Word; (MAX_RING / CHUNK_REQUESTS) as usize],
+    padding: [Word; 8],
 }
+
+// With an odd number of cache lines, the same field of many slots spreads over all the cache's sets.
+const _: () = assert!(size_of::<QpSlot>() % 128 == 64);
 
 /// The slot of a CQ.
 #[derive(FromBytes, KnownLayout)]
@@ -85,25 +92,6 @@ impl Slot for CqSlot {
     }
 }
 
-impl QpSlot {
-    /// The id of piece `number` of its ring; zero if it has none.
-    #[inline(always)]
-    pub fn chunk(&self, number: u64) -> u64 {
-        self.chunks[number as usize / 2 % self.chunks.len()].get() >> (number % 2 * 32) & 0xffff_ffff
-    }
-
-    /// Makes `id` piece `number` of its ring, unless another thread was first.
-    pub fn adopt_chunk(&self, number: u64, id: u64) {
-        let word = &self.chunks[number as usize / 2 % self.chunks.len()];
-        loop {
-            let old = word.get();
-            if self.chunk(number) != 0 || word.compare_and_set(old, old | id << (number % 2 * 32)) {
-                return;
-            }
-        }
-    }
-}
-
 /// `N` items, each all zeros until it is taken. An id is an index plus one.
 #[derive(FromBytes, KnownLayout)]
 #[repr(C)]
@@ -130,6 +118,8 @@ impl<T, const N: usize> Pool<T, N> {
     }
 
     /// The id of an item that nobody else has, if one is left.
+    #[cold]
+    #[inline(never)]
     pub fn take(&self) -> Option<u64> {
         // A bound on the tries, since the target may have written anything here.
         for _ in 0..N {
@@ -198,6 +188,19 @@ impl Table {
         let slot = self.find(key);
         self.shared.unlisted_calls.fetch_add(slot.is_none().into());
         slot
+    }
+
+    /// Place `index` in the ring of `slot`. If it has no memory yet, it gets some only if `make` is set.
+    #[inline(always)]
+    pub fn place<'a>(&'a self, slot: &'a QpSlot, index: u64, make: bool) -> Option<&'a Kept> {
+        if index < CHUNK_REQUESTS {
+            return slot.first.get((CHUNK_REQUESTS - 1 - index) as usize);
+        }
+        let id = slot.chunks.get((index / CHUNK_REQUESTS) as usize)?;
+        if make && !id.is_set() {
+            id.compare_and_set(0, self.chunks.take()?);
+        }
+        self.chunks.get(id.get())?.get((index % CHUNK_REQUESTS) as usize)
     }
 
     /// The queue of `slot` is gone.

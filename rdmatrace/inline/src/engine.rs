@@ -9,7 +9,7 @@ use core::sync::atomic::{Ordering, compiler_fence};
 use rdmatrace_common::count::Engine;
 use rdmatrace_common::inline::{Owner, QpSlot};
 use rdmatrace_common::request::Kept;
-use rdmatrace_common::tables::{CHUNK_REQUESTS, Claims, Cq, Qp, Shared};
+use rdmatrace_common::tables::{Claims, Cq, Qp, Shared};
 use rdmatrace_common::word::Word;
 use zerocopy::FromBytes;
 
@@ -25,7 +25,7 @@ const VISIBLE_NS: u64 = 20_000;
 const HANDOVER_NS: u64 = 200_000_000;
 
 /// On average, a process's timed requests are this far apart at the least. Each reads the clock twice.
-const TIMED_EVERY_NS: u64 = 4_000;
+const TIMED_EVERY_NS: u64 = 10_000;
 /// A burst may run this far ahead of that rate and still be timed whole.
 const BURST_NS: u64 = 4096 * TIMED_EVERY_NS;
 const MAX_STRIDE: u64 = 255;
@@ -126,7 +126,7 @@ pub fn now_ns() -> u64 {
 }
 
 #[inline(always)]
-fn slot_of(qp: &Qp) -> &QpSlot {
+fn slot_of(qp: &Qp) -> &'static QpSlot {
     // SAFETY: here every `Qp` is the one in a slot.
     unsafe { &*core::ptr::from_ref(qp).byte_sub(offset_of!(QpSlot, qp)).cast() }
 }
@@ -146,14 +146,9 @@ fn timed_stamp(slot: &QpSlot) -> u64 {
     now_ns & !1
 }
 
-#[cold]
-#[inline(never)]
-fn add_chunk(slot: &QpSlot, number: u64) -> u64 {
-    table().chunks.take().into_iter().for_each(|id| slot.adopt_chunk(number, id));
-    slot.chunk(number)
-}
-
 impl<const ALONE: bool> Engine for Inside<ALONE> {
+    const ALONE: bool = ALONE;
+
     #[inline(always)]
     fn read<T: FromBytes>(self, address: u64) -> Option<T> {
         // A null list is the program's mistake to make in the provider, not here.
@@ -226,12 +221,7 @@ impl<const ALONE: bool> Engine for Inside<ALONE> {
 
     #[inline(always)]
     fn place<'a>(self, qp: &Qp, index: u64, make: bool) -> Option<&'a Kept> {
-        let (slot, number) = (slot_of(qp), index / CHUNK_REQUESTS);
-        let id = match slot.chunk(number) {
-            0 if make => add_chunk(slot, number),
-            id => id,
-        };
-        table().chunks.get(id)?.get((index % CHUNK_REQUESTS) as usize)
+        table().place(slot_of(qp), index, make)
     }
 
     #[inline(always)]

@@ -7,7 +7,7 @@ use rdmatrace_common::count::life;
 use rdmatrace_common::inline::{CqSlot, QUEUES_MAX, QpSlot, Slot, Table};
 use rdmatrace_common::request::Request;
 use rdmatrace_common::tables::{
-    CHUNK_REQUESTS, Chunk, Cq, Identity, Key, MAX_QUEUES, MAX_RING, Qp, Shared, cell, matching, stage,
+    CHUNK_REQUESTS, Chunk, Cq, Identity, Key, MAX_QUEUES, Qp, Shared, cell, matching, stage,
 };
 use rdmatrace_common::verbs;
 use zerocopy::FromZeros;
@@ -116,15 +116,10 @@ fn inside(tracee: &mut Tracee, draft: &mut Draft, table: &Table, doubts: &mut Do
     }
     each(table, |slot: &CqSlot| cq(&mut tracee.objects, draft, &slot.cq, doubts, &EvdCounter::ALL[..WAITS]));
     each(table, |slot: &QpSlot| {
-        let ring = |index| {
-            Some(
-                table.chunks.get(slot.chunk(index / CHUNK_REQUESTS))?[(index % CHUNK_REQUESTS) as usize]
-                    .get(),
-            )
-        };
+        let ring = |index| Some(table.place(slot, index, false)?.get());
         let is_over = qp(tracee, draft, &slot.qp, doubts, ring);
         if is_over {
-            (0..MAX_RING / CHUNK_REQUESTS).for_each(|number| table.chunks.free(slot.chunk(number)));
+            slot.chunks.iter().for_each(|id| table.chunks.free(id.get()));
             table.shared.ring_requests.fetch_add(slot.qp.ring_len.get().wrapping_neg());
         }
         is_over

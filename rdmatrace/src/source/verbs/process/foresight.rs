@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use iced_x86::FlowControl::{ConditionalBranch, IndirectBranch, Return, UnconditionalBranch};
 use iced_x86::{
     Decoder, DecoderOptions, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
 };
@@ -17,12 +18,18 @@ const MIN_SLOTS: usize = 8;
 
 /// The stores of function addresses in the function `code` at `address`: each one's offset from its base register.
 ///
-/// It follows addresses through the moves that compilers use for that, in the order of the code and not of execution.
+/// It follows addresses through the moves that compilers use for that, and along forward branches.
 /// `constant` reads a word of the library's data.
 pub fn stores(code: &[u8], address: u64, constant: impl Fn(u64) -> Option<u64>) -> Vec<(i64, u64)> {
     let (mut held, mut found): (HashMap<Register, [u64; 2]>, _) = Default::default();
-    let mut registers = InstructionInfoFactory::new();
+    // What is held where a branch lands. The cases of a switch, which are found by no branch, are under zero.
+    let mut landings: HashMap<u64, HashMap<Register, [u64; 2]>> = HashMap::new();
+    let (mut registers, mut after_jump) = (InstructionInfoFactory::new(), false);
     for instruction in Decoder::with_ip(64, code, address, DecoderOptions::NONE) {
+        if after_jump && instruction.mnemonic() != Mnemonic::Nop {
+            held = landings.get(&instruction.ip()).or(landings.get(&0)).cloned().unwrap_or_default();
+            after_jump = false;
+        }
         let value = |operand: u32| match instruction.op_kind(operand) {
             OpKind::Register => {
                 held.get(&instruction.op_register(operand).full_register()).copied().unwrap_or_default()
@@ -52,6 +59,11 @@ pub fn stores(code: &[u8], address: u64, constant: impl Fn(u64) -> Option<u64>) 
                 .filter(|used| used.access() != OpAccess::Read);
             written.for_each(|used| _ = held.remove(&used.register().full_register()));
         }
+        let flow = instruction.flow_control();
+        if !held.is_empty() && matches!(flow, ConditionalBranch | UnconditionalBranch | IndirectBranch) {
+            landings.entry(instruction.near_branch_target()).or_insert_with(|| held.clone());
+        }
+        after_jump |= matches!(flow, UnconditionalBranch | IndirectBranch | Return);
     }
     found
 }
@@ -96,12 +108,7 @@ pub fn qp_functions(stores: impl Iterator<Item = Vec<(i64, u64)>>) -> BTreeSet<(
     // Of two that fit alike, the later wins: old libraries lack the last slots.
     let guesses =
         (0..=MAX_BIAS).step_by(8).map(fitting).filter(|guess| is_whole(guess) && slots(guess) >= MIN_SLOTS);
-    let best = guesses.max_by_key(slots).unwrap_or_default();
-    // A function that seems to be in two slots was followed down the wrong branch for one of them.
-    best.iter()
-        .filter(|(address, ..)| best.iter().filter(|(other, ..)| other == address).count() == 1)
-        .copied()
-        .collect()
+    guesses.max_by_key(slots).unwrap_or_default()
 }
 
 #[cfg(test)]

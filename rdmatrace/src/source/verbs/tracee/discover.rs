@@ -27,6 +27,10 @@ const LIBRARIES: [&str; 4] = ["libibverbs", "ld-", "libc.so", "libc-2"];
 impl Tracee {
     /// Puts in the probes that were asked for, and tells whether there were any.
     pub(super) fn commit(&mut self, kit: &mut Kit) -> Result<bool> {
+        // Last, because a function that an object is known to have needs no check at each call.
+        for address in self.new_providers.drain(..) {
+            self.hooks.want_foreseen(&mut kit.images, &self.memory, address)?;
+        }
         self.hooks.commit(&kit.programs, &mut kit.linker, &mut kit.images, &self.memory)
     }
 
@@ -156,7 +160,7 @@ impl Tracee {
                     let place = (self.hooks.want_pointer(&mut kit.images, &self.memory, address, function))
                         .with_context(|| format!("cannot probe its {:?} function", function.role))?;
                     if function.role == Role::PostSend && !self.is_launched {
-                        self.hooks.want_foreseen(&mut kit.images, &self.memory, address)?;
+                        self.new_providers.push(address);
                     }
                     *self.pointers.entry(word(offset)).or_insert(place)
                 }

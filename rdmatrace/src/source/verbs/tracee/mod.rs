@@ -35,6 +35,8 @@ pub struct Tracee {
     target: Target,
     /// What each function pointer that we have met points to, until libraries change.
     pointers: HashMap<u64, Place>,
+    /// An address in each provider whose functions for QPs are still to be foreseen.
+    new_providers: Vec<u64>,
     /// Whether counting has begun, so that a function which is only now probed may have been called unseen.
     counting: bool,
 }
@@ -51,6 +53,7 @@ impl Tracee {
             memory,
             objects,
             is_launched: held,
+            new_providers: Vec::new(),
             scan: None,
             wrappers: (kit.engine == Engine::Inline).then(|| Wrappers::new(held)),
             scan_due: Instant::now(),
