@@ -1,9 +1,10 @@
-//! The findings of ports, and `doctor`. Those of the generator's faults are with the generator.
+//! The findings of ports and of flow control, and `doctor`. Those of the generator's faults are with the generator.
 
-use rdmatrace_tests::{Suite, Test, cmd, list, on};
+use rdmatrace_tests::{Cmd, Engine, Suite, Test, cmd, counter, list, on};
 
 pub fn register(suite: &mut Suite) {
     suite.test("port_trouble_is_named_on_its_port", on::HOST, ports);
+    suite.each_engine("retrying_a_full_queue_is_no_finding", on::CARD, flow_control);
     suite.test("doctor_names_each_problem_with_its_remedy", on::HOST, doctor_on_a_bare_host);
     suite.test("doctor_lists_the_qps_of_a_process", on::NEW_KERNEL, doctor_on_a_process);
 }
@@ -38,6 +39,13 @@ fn ports(t: &Test) {
         ]
     );
     assert_eq!(report.findings("link-errors")[0]["evidence"]["symbol_error"], 65535);
+}
+
+fn flow_control(t: &Test, engine: Engine) {
+    let target = Cmd::shell("exec verbs-edge classic backpressure 50000 </dev/null");
+    let report = t.launch(engine.stat().arg("--interval=10ms"), &target).finish();
+    assert!(counter(&report.only_ia()["totals"], "post_refused_enomem") > Some(1000));
+    report.assert_healthy();
 }
 
 /// Whether `output` says each of `phrases`, however its lines are broken.

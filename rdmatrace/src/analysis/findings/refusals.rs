@@ -43,14 +43,19 @@ impl Refusals {
             let stopped_ns =
                 qp.first_error().or(trouble.first_flush).map(|it| it.time_ns).or(qp.ep.closed_ns);
             let refusals = [trouble.first_refusal, trouble.last_refusal].into_iter().flatten();
-            let mut blocked_ns = None;
+            let (posts, mut blocked_ns) = (activity.counters.posts(), None);
+            let has_moved =
+                || scene.previous.activity.get(&activity.id).is_none_or(|it| it.counters.posts() != posts);
             for refusal in refusals.filter(|it| stopped_ns.is_none_or(|ns| it.request.posted_ns < ns)) {
                 let (kind, time_ns) = (kind(qp.ep, &refusal), refusal.request.posted_ns);
                 let is_full = matches!(kind, Kind::SendQueueFull | Kind::CallFailed)
                     && matches!(refusal.errno.0, libc::ENOMEM | libc::ENOSPC);
                 let key = kind.on(activity.id).about("post");
                 match (is_full, refusal.accepted_since > 0) {
-                    (true, true) => book.withdraw(key),
+                    (true, true) if book.has(key) && (kind == Kind::CallFailed || has_moved()) => {
+                        book.withdraw(key)
+                    }
+                    (true, true) => {}
                     (true, false) if kind == Kind::SendQueueFull => blocked_ns = blocked_ns.or(Some(time_ns)),
                     (_, has_gone_on) => book.write(scene.world, key, time_ns, || {
                         let severity =
@@ -59,7 +64,6 @@ impl Refusals {
                     }),
                 }
             }
-            let posts = activity.counters.posts();
             match blocked_ns {
                 Some(_) if self.0.get(&activity.id).is_some_and(|(before, _)| *before == posts) => {}
                 Some(time_ns) => _ = self.0.insert(activity.id, (posts, time_ns)),

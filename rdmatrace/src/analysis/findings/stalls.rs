@@ -95,7 +95,9 @@ impl Stalls {
         let waiting = activity.waiting.filter(|_| !has_failed);
         let since_ns = waiting.map(|request| request.posted_ns.max(completed.unwrap_or(0)));
         let old = self.watches.get(&activity.id).copied();
-        if old.map(|old| old.since_ns) == since_ns {
+        // A request that was waiting already, and is not watched, has had its last word.
+        let is_settled = || scene.previous.activity.get(&activity.id).is_some_and(|it| it.waiting == waiting);
+        if old.map(|old| old.since_ns) == since_ns || (old.is_none() && is_settled()) {
             return;
         }
         match old.and_then(|old| Some((old.verdict?, old.since_ns))) {

@@ -48,6 +48,8 @@ enum Case {
     Threads { bursts: u32 },
     /// Further QPs, one after another. The nth makes one write of n bytes, and is destroyed
     ShortLived { qps: u32 },
+    /// Writes of 1 byte, with a poll only when the full send queue refuses one, and at the end
+    Backpressure { writes: u32 },
     /// Writes of 1 byte until a second line of input, and then 100 more. Prints `busy` after the first
     Steady,
 }
@@ -137,6 +139,16 @@ fn threads(qp: &Qp, bursts: u32) {
     });
 }
 
+fn backpressure(qp: &Qp, writes: u32) {
+    let mut polled = 0;
+    for _ in 0..writes {
+        while qp.post(&[qp.request(Op::Write, &[1]).signaled(true)]).is_err() {
+            polled += poll::<16>(qp.send_cq) as u32;
+        }
+    }
+    collect(qp.send_cq, writes - polled);
+}
+
 fn steady(qp: &Qp) {
     let order_to_stop = thread::spawn(|| io::stdin().lines().next());
     write(qp, &[1]);
@@ -188,6 +200,7 @@ fn main() {
             (0..arms).for_each(|_| qp.send_cq.arm());
         }
         Case::Threads { bursts } => threads(qp, bursts),
+        Case::Backpressure { writes } => backpressure(qp, writes),
         Case::Steady => steady(qp),
         Case::ShortLived { qps } => {
             for bytes in 1..=qps {
