@@ -6,8 +6,10 @@ use rdmatrace_common::calls::Thread;
 use rdmatrace_common::catalogue::EvdCounter;
 use rdmatrace_common::count::{Engine, extended, poll, post};
 use rdmatrace_common::functions::{Function, Role};
+use rdmatrace_common::tables::Qp;
 
 use crate::engine::Probe;
+use crate::maps::settings;
 use crate::{slots, thread};
 
 /// A call begins; or, at a `ret` of ibv_get_cq_event, is about to return `result`.
@@ -18,11 +20,24 @@ pub fn enter(thread: &mut Thread, Function { role, detail }: Function, result: i
             (thread.wait_result, thread.wait_switches) = (thread.call.arguments[1], thread::switches())
         }
         Role::Arm | Role::Woken => notify(thread, role == Role::Woken, result),
-        Role::WrBuild => build(thread, detail),
-        Role::WrSetSge | Role::WrSetInline | Role::WrSetList => set_data(thread, role, detail),
-        Role::PostSend => offer_list(thread),
-        Role::BindMw | Role::WrComplete | Role::WrAbort => offer_batch(thread, role),
-        _ => {}
+        _ if settings().data_path == 0 => {}
+        Role::PollCq
+        | Role::StartPoll
+        | Role::NextPoll
+        | Role::ReadField
+        | Role::PostRecv
+        | Role::PostSrqRecv => {}
+        _ => {
+            thread.slot = 0;
+            let Some(qp) = slots::qp_at(thread, false) else { return };
+            thread.slot = qp.identity.id.get();
+            match role {
+                Role::WrBuild => build(thread, qp, detail),
+                Role::WrSetSge | Role::WrSetInline | Role::WrSetList => set_data(thread, qp, role, detail),
+                Role::PostSend => offer_list(thread, qp),
+                _ => offer_batch(thread, qp, role),
+            }
+        }
     }
 }
 
@@ -30,6 +45,7 @@ pub fn enter(thread: &mut Thread, Function { role, detail }: Function, result: i
 #[inline(always)]
 pub fn leave(thread: &mut Thread, Function { role, detail }: Function, result: i32) {
     match role {
+        _ if settings().data_path == 0 => {}
         Role::PollCq => polled(thread, result),
         Role::StartPoll | Role::NextPoll | Role::ReadField => polled_one(thread, role, detail, result),
         Role::PostRecv | Role::PostSrqRecv => posted_receives(thread, role == Role::PostSrqRecv, result),
@@ -67,8 +83,7 @@ fn notify(thread: &mut Thread, woken: bool, result: i32) {
 }
 
 #[inline(never)]
-fn build(thread: &mut Thread, opcode: u8) {
-    let Some(qp) = slots::qp_at(thread, false) else { return };
+fn build(thread: &Thread, qp: &Qp, opcode: u8) {
     // The clock is for the request that this one closes, and for the QP's first.
     let probe = clock(qp.open.shape.is_set() || !qp.first_build_ns.is_set());
     if !qp.first_build_ns.is_set() {
@@ -79,25 +94,18 @@ fn build(thread: &mut Thread, opcode: u8) {
 }
 
 #[inline(never)]
-fn set_data(thread: &mut Thread, role: Role, detail: u8) {
-    let Some(qp) = slots::qp_at(thread, false) else { return };
+fn set_data(thread: &Thread, qp: &Qp, role: Role, detail: u8) {
     let [address, second, third, fourth, ..] = thread.call.arguments;
     post::set_data(Probe::UNTIMED, qp, (role as u8, detail), [address, second, third, fourth]);
 }
 
 #[inline(never)]
-fn offer_list(thread: &mut Thread) {
-    thread.slot = 0;
-    let Some(qp) = slots::qp_at(thread, false) else { return };
-    thread.slot = qp.identity.id.get();
+fn offer_list(thread: &Thread, qp: &Qp) {
     post::offer_list(Probe::now(), qp, &thread.batch, thread.call.arguments[1]);
 }
 
 #[inline(never)]
-fn offer_batch(thread: &mut Thread, role: Role) {
-    thread.slot = 0;
-    let Some(qp) = slots::qp_at(thread, false) else { return };
-    thread.slot = qp.identity.id.get();
+fn offer_batch(thread: &Thread, qp: &Qp, role: Role) {
     let (probe, batch) = (Probe::now(), &thread.batch);
     if role == Role::BindMw {
         return post::offer_bind(probe, qp, batch, thread.call.arguments[2]);

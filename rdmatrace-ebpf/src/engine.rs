@@ -5,13 +5,13 @@ use core::intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg, atomic_xadd};
 use core::mem::MaybeUninit;
 
 use aya_ebpf::helpers::{bpf_copy_from_user, bpf_ktime_get_ns, bpf_loop};
-use rdmatrace_common::count::{Engine, obscured};
+use rdmatrace_common::count::{Engine, claims, obscured, poll};
 use rdmatrace_common::request::Kept;
 use rdmatrace_common::tables::{CHUNK_REQUESTS, Claims, Cq, Qp, Shared};
 use rdmatrace_common::word::Word;
 use zerocopy::FromBytes;
 
-use crate::maps::{self, CHUNKS, CLAIMS, GLOBALS, QPS};
+use crate::maps::{self, CHUNKS, CLAIMS, CQS, GLOBALS, QPS};
 use crate::slots;
 
 /// One run of a probe, with the time at which it runs.
@@ -39,7 +39,41 @@ pub fn copy<T>(words: *mut T, bytes: usize, address: u64) -> bool {
     unsafe { bpf_copy_from_user(words.cast(), bytes as u32, address as *const c_void) == 0 }
 }
 
+/// An exported function takes only numbers, and the verifier goes through it once rather than at each step of each
+/// loop that calls it. That takes most of the time out of loading.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn sent_or_failed(cq_and_qp: u64, wr_id: u64, status: u32, vendor_error: u64, now_ns: u64) -> u32 {
+    let (cq, qp) = (maps::get(&CQS, &((cq_and_qp >> 32) as u32)), maps::get(&QPS, &(cq_and_qp as u32)));
+    cq.zip(qp)
+        .is_some_and(|(cq, qp)| poll::sent_or_failed(Probe { now_ns }, cq, qp, wr_id, status, vendor_error))
+        .into()
+}
+
+/// Likewise.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn update_claim(cq: u64, wr_id: u64, owner: u64) -> u64 {
+    claims::update(Probe::UNTIMED, cq, wr_id, owner)
+}
+
 impl Engine for Probe {
+    #[inline(always)]
+    fn update_claim(self, cq: u64, wr_id: u64, owner: u64) -> u64 {
+        update_claim(cq, wr_id, owner)
+    }
+
+    #[inline(always)]
+    fn sent_or_failed(self, cq: &Cq, qp: &Qp, wr_id: u64, status: u32, vendor_error: u64) -> bool {
+        sent_or_failed(
+            cq.identity.id.get() << 32 | qp.identity.id.get(),
+            wr_id,
+            status,
+            vendor_error,
+            self.now_ns,
+        ) != 0
+    }
+
     #[inline(always)]
     fn read<T: FromBytes>(self, address: u64) -> Option<T> {
         let mut value = MaybeUninit::<T>::uninit();

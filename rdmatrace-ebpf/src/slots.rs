@@ -58,11 +58,22 @@ pub fn release(key: &Key, id: u32) {
     identity.into_iter().for_each(|identity| identity.dead.set(1));
 }
 
-/// Gives a slot to a QP or SRQ that existed before we watched. `cqs` are the addresses of its CQs, if known.
+/// Gives a slot to a QP or SRQ that existed before we watched, and returns its id. Its CQs are zero if unknown.
+///
+/// It is exported so that the verifier goes through it only once.
+#[unsafe(no_mangle)]
 #[inline(never)]
+extern "C" fn adopt(address: u64, number: u32, pid: u32, send_cq: u64, recv_cq: u64) -> u32 {
+    let busy = maps::get(&TARGETS, &pid).is_none_or(|target| Probe::now().now_ns() < target.quiet_ns);
+    let slot = take(&QPS, &Key { address, number, pid }, true, |qp| {
+        life::qp_began(qp, [send_cq, recv_cq], true, busy)
+    });
+    slot.map_or(0, |qp| qp.identity.id.get() as u32)
+}
+
+#[inline(always)]
 fn adopt_qp<'a>(key: &Key, send_cq: u64, recv_cq: u64) -> Option<&'a Qp> {
-    let busy = maps::get(&TARGETS, &key.pid).is_none_or(|target| Probe::now().now_ns() < target.quiet_ns);
-    take(&QPS, key, true, |qp| life::qp_began(qp, [send_cq, recv_cq], true, busy))
+    maps::get(&QPS, &adopt(key.address, key.number, key.pid, send_cq, recv_cq))
 }
 
 /// The slot in `map` of the queue at `address`, from the thread's memory `which` if that still holds, or else by `look_up`.

@@ -30,7 +30,7 @@ fn bucket<'a, E: Engine>(engine: E, cq: u64, wr_id: u64) -> Option<(&'a Claims, 
 /// The way that holds `tag`, or else a free one, or else `WAYS`.
 #[inline(always)]
 fn way<E: Engine>(engine: E, claims: &Claims, tag: u64) -> usize {
-    let [way] = engine.repeat(WAYS, [WAYS], |index, [way]| {
+    let [way] = engine.repeat(WAYS, [WAYS], move |index, [way]| {
         let Some(claim) = within(claims, index as usize).map(|claim| claim.get()) else { return false };
         let found = claim != 0 && claim & TAG == tag;
         if found || (claim == 0 && *way == WAYS) {
@@ -41,15 +41,28 @@ fn way<E: Engine>(engine: E, claims: &Claims, tag: u64) -> usize {
     way as usize
 }
 
-/// Replaces the claim on `wr_id`, or zero if there is none, by what `change` makes of it, and returns the old one.
+/// The claim `old`, or zero for none, with one more of `owner`; or with one less, if that is zero.
 #[inline(always)]
-fn update<E: Engine>(engine: E, cq: u64, wr_id: u64, change: impl Fn(u64, u64) -> u64) -> u64 {
+fn changed(old: u64, tag: u64, owner: u64) -> u64 {
+    match old {
+        _ if owner == 0 && old & COUNT > ONE => old - ONE,
+        _ if owner == 0 => 0,
+        0 => tag | ONE | owner,
+        _ if old & COUNT == COUNT => old | MIXED,
+        _ if old & OWNER != owner => (old + ONE) | MIXED,
+        _ => old + ONE,
+    }
+}
+
+/// Adds a claim of `owner` on `wr_id`, or takes one away if that is zero. Returns the word as it was.
+#[inline(always)]
+pub fn update<E: Engine>(engine: E, cq: u64, wr_id: u64, owner: u64) -> u64 {
     let Some((claims, tag)) = bucket(engine, cq, wr_id) else { return 0 };
     let Some(claim) = within(claims, way(engine, claims, tag)) else { return 0 };
-    let [before] = engine.repeat(WAYS, [0], |_, [before]| {
+    let [before] = engine.repeat(WAYS, [0], move |_, [before]| {
         let old = claim.get();
         let ours = old == 0 || old & TAG == tag;
-        let done = ours && engine.replace_shared(claim, old, change(old, tag));
+        let done = ours && engine.replace_shared(claim, old, changed(old, tag, owner));
         *before = if done { old } else { 0 };
         ours && !done
     });
@@ -59,18 +72,12 @@ fn update<E: Engine>(engine: E, cq: u64, wr_id: u64, change: impl Fn(u64, u64) -
 /// Notes that `owner` expects a completion with `wr_id` on the CQ whose id is `cq`.
 #[inline(always)]
 pub(super) fn stake<E: Engine>(engine: E, cq: u64, wr_id: u64, owner: Owner) {
-    let owner = (owner.qp << 1 | u64::from(owner.receive)) & OWNER;
-    update(engine, cq, wr_id, |old, tag| match old {
-        0 => tag | ONE | owner,
-        _ if old & COUNT == COUNT => old | MIXED,
-        _ if old & OWNER != owner => (old + ONE) | MIXED,
-        _ => old + ONE,
-    });
+    engine.update_claim(cq, wr_id, (owner.qp << 1 | u64::from(owner.receive)) & OWNER);
 }
 
 /// Takes one claim on `wr_id` away, and returns its owner if that is certain.
 #[inline(always)]
 pub(super) fn take<E: Engine>(engine: E, cq: u64, wr_id: u64) -> Option<Owner> {
-    let old = update(engine, cq, wr_id, |old, _| if old & COUNT > ONE { old - ONE } else { 0 });
+    let old = engine.update_claim(cq, wr_id, 0);
     (old != 0 && old & MIXED == 0).then_some(Owner { qp: (old & OWNER) >> 1, receive: old & 1 == 1 })
 }

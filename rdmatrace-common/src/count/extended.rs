@@ -126,7 +126,7 @@ pub fn settle<E: Engine>(engine: E, cq: &Cq) {
         present.stage.set(if receive {
             engine.add(qp.cell(EpCounter::RecvCompletions), 1);
             stage::UNREAD
-        } else if poll::sent_or_failed(engine, cq, qp, present.wr_id.get(), status, 0) {
+        } else if engine.sent_or_failed(cq, qp, present.wr_id.get(), status, 0) {
             stage::FAILED
         } else {
             stage::DONE

@@ -78,6 +78,18 @@ pub trait Engine: Copy {
         self.replace(word, old, new)
     }
 
+    /// Calls [`poll::sent_or_failed`], which an engine may want to have as a function of its own.
+    #[inline(always)]
+    fn sent_or_failed(self, cq: &Cq, qp: &Qp, wr_id: u64, status: u32, vendor_error: u64) -> bool {
+        poll::sent_or_failed(self, cq, qp, wr_id, status, vendor_error)
+    }
+
+    /// Calls [`claims::update`], likewise.
+    #[inline(always)]
+    fn update_claim(self, cq: u64, wr_id: u64, owner: u64) -> u64 {
+        claims::update(self, cq, wr_id, owner)
+    }
+
     /// Makes `word` at least `value`. Of three racing threads, one may fail to.
     #[inline(always)]
     fn raise(self, word: &Word, value: u64) {

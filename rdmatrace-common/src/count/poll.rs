@@ -29,7 +29,7 @@ pub fn polled<E: Engine>(engine: E, cq: &Cq, array: u64, result: i32) {
     }
     count(engine, cq, EvdCounter::Completions, result as u64);
     cq.claims_void.set(1);
-    let [read] = engine.repeat((result as u64).min(MAX_POLL), [0], |step, [read]| {
+    let [read] = engine.repeat((result as u64).min(MAX_POLL), [0], move |step, [read]| {
         let Some(wc) = engine.read::<Wc>(array.wrapping_add(step * verbs::WC_BYTES)) else { return false };
         *read += 1;
         count_status(engine, cq, wc.status);
@@ -46,7 +46,7 @@ pub fn polled<E: Engine>(engine: E, cq: &Cq, array: u64, result: i32) {
             engine.add(qp.cell(EpCounter::RecvCompletions), 1);
             received(engine, qp, wc.opcode, wc.wc_flags, wc.byte_len);
         } else {
-            sent_or_failed(engine, cq, qp, wc.wr_id, wc.status, u64::from(wc.vendor_err) + 1);
+            engine.sent_or_failed(cq, qp, wc.wr_id, wc.status, u64::from(wc.vendor_err) + 1);
         }
         true
     });
@@ -86,7 +86,7 @@ pub(super) fn received<E: Engine>(engine: E, qp: &Qp, opcode: u32, flags: u32, b
 ///
 /// `vendor_error` is the vendor's error plus one, or zero. Returns whether this is the QP's first error.
 #[inline(always)]
-pub(super) fn sent_or_failed<E: Engine>(
+pub fn sent_or_failed<E: Engine>(
     engine: E,
     cq: &Cq,
     qp: &Qp,
@@ -137,21 +137,28 @@ fn time<E: Engine>(engine: E, qp: &Qp, retired: &Retired) {
         opcode::CMP_SWAP | opcode::FETCH_ADD => 3,
         _ => return,
     };
-    let (now_ns, run_ns) = (engine.now_ns(), retired.run_ns);
-    engine.repeat(if run_ns != 0 && run_ns & 1 == 0 { 2 } else { 1 }, [], |step, []| {
-        let (kind, start_ns) = if step == 0 { (kind, posted_ns) } else { (TRANSFER, run_ns) };
-        let Some(timing) = within(&qp.timings, kind) else { return false };
-        let took_ns = now_ns.saturating_sub(start_ns);
-        engine.add(&timing.total_ns, took_ns);
-        engine.raise(&timing.least_ns, !took_ns);
-        engine.raise(&timing.greatest_ns, took_ns);
-        if !timing.first_ns.is_set() {
-            timing.first_ns.set(start_ns);
-        }
-        timing.last_ns.set(now_ns);
-        let bucket = LATENCY.index(took_ns);
-        within(&timing.buckets, bucket / 2).map(|pair| engine.add(pair, 1 << (bucket % 2 * 32))).is_some()
-    });
+    let now_ns = engine.now_ns();
+    record(engine, qp, kind, posted_ns, now_ns);
+    if retired.run_ns != 0 && retired.run_ns & 1 == 0 {
+        record(engine, qp, TRANSFER, retired.run_ns, now_ns);
+    }
+}
+
+#[inline(always)]
+fn record<E: Engine>(engine: E, qp: &Qp, kind: usize, start_ns: u64, now_ns: u64) {
+    let Some(timing) = within(&qp.timings, kind) else { return };
+    let took_ns = now_ns.saturating_sub(start_ns);
+    engine.add(&timing.total_ns, took_ns);
+    engine.raise(&timing.least_ns, !took_ns);
+    engine.raise(&timing.greatest_ns, took_ns);
+    if !timing.first_ns.is_set() {
+        timing.first_ns.set(start_ns);
+    }
+    timing.last_ns.set(now_ns);
+    let bucket = LATENCY.index(took_ns);
+    if let Some(pair) = within(&timing.buckets, bucket / 2) {
+        engine.add(pair, 1 << (bucket % 2 * 32));
+    }
 }
 
 #[inline(always)]

@@ -32,7 +32,7 @@ fn gather<E: Engine>(engine: E, request: &mut Request, list: u64, count: u64, li
         state = [first.length.into(), 1];
         if count > 1 {
             let limit = if limit == 0 { MAX_SGES } else { limit };
-            state = engine.repeat(count.min(limit) - 1, state, |_, [bytes, read]| {
+            state = engine.repeat(count.min(limit) - 1, state, move |_, [bytes, read]| {
                 let Some(sge) = engine.read::<Sge>(list.wrapping_add(*read * size_of::<Sge>() as u64)) else {
                     return false;
                 };
@@ -101,7 +101,7 @@ pub fn offer_list<E: Engine>(engine: E, qp: &Qp, batch: &Batch, list: u64) {
     batch.clear();
     let (stamp_ns, ring) = (engine.stamp_ns(qp), Ring::to_fill(engine, qp));
     let (max_sges, claims) = (qp.max_sges.get(), qp.send_claims.get());
-    let [rest, len] = engine.repeat(MAX_LIST, [list, 0], |step, [address, len]| {
+    let [rest, len] = engine.repeat(MAX_LIST, [list, 0], move |step, [address, len]| {
         let Some((request, next, whole)) = read_send(engine, max_sges, *address, stamp_ns) else {
             return false;
         };
@@ -150,7 +150,7 @@ fn withdraw<E: Engine>(engine: E, qp: &Qp, batch: &Batch, accepted: u64) {
     let (first, len) = (batch.first.get().wrapping_add(accepted), batch.len.get().saturating_sub(accepted));
     let (cq, ring) = (qp.send_claims.get(), Ring::of(engine, qp));
     if cq != 0 && qp.matching.get() != matching::LOST {
-        engine.repeat(len.min(MAX_LIST), [], |step, []| {
+        engine.repeat(len.min(MAX_LIST), [], move |step, []| {
             if let Some((kept, shape)) = ring.written(first.wrapping_add(step))
                 && ring.expects_completion(shape)
             {
@@ -170,7 +170,7 @@ pub fn refuse_list<E: Engine>(engine: E, qp: &Qp, batch: &Batch, list: u64, bad:
     batch.suspect.set(&Request::default());
     let now_ns = engine.now_ns();
     let [address, mut accepted] =
-        engine.repeat(batch.len.get().min(MAX_LIST), [list, 0], |step, [address, accepted]| {
+        engine.repeat(batch.len.get().min(MAX_LIST), [list, 0], move |step, [address, accepted]| {
             let Some((request, next, whole)) = read_send(engine, qp.max_sges.get(), *address, now_ns) else {
                 return false;
             };
@@ -315,12 +315,12 @@ pub fn abort<E: Engine>(engine: E, qp: &Qp, batch: &Batch) {
 pub fn receives<E: Engine>(engine: E, qp: &Qp, list: u64, bad: u64, errno: i32) {
     let mut stop = 0;
     if errno != 0 {
-        let [found] = engine.repeat(MAX_LIST, [list], |_, [address]| {
+        let [found] = engine.repeat(MAX_LIST, [list], move |_, [address]| {
             *address != bad && engine.read::<RecvWr>(*address).map(|wr| *address = wr.next).is_some()
         });
         stop = if found == bad && bad != 0 { bad } else { list };
     }
-    let [rest, count, bytes] = engine.repeat(MAX_LIST, [list, 0, 0], |_, [address, count, bytes]| {
+    let [rest, count, bytes] = engine.repeat(MAX_LIST, [list, 0, 0], move |_, [address, count, bytes]| {
         let Some(wr) = (*address != stop).then(|| engine.read::<RecvWr>(*address)).flatten() else {
             return false;
         };

@@ -143,27 +143,28 @@ impl<'a, E: Engine> Ring<'a, E> {
         let Self { engine, qp, tail, .. } = self;
         let candidate = if failed { Shape::PRESENT } else { self.signaled };
         // `run` is the first of the unsignaled requests since the last signaled one.
-        let [mut found, mut run] = engine.repeat(self.outstanding(), [NONE, tail], |step, [found, run]| {
-            let seq = tail + step;
-            let Some((kept, shape)) = self.written(seq) else {
-                *run = seq + 1;
-                return true;
-            };
-            if !shape.has(candidate) {
-                return true;
-            }
-            if !shape.has(Shape::DONE)
-                && kept.wr_id.get() == wr_id
-                && engine.replace(&kept.shape, shape.0, shape.0 | Shape::DONE)
-            {
-                *found = seq;
-                return false;
-            }
-            if self.expects_completion(shape) {
-                *run = seq + 1;
-            }
-            true
-        });
+        let [mut found, mut run] =
+            engine.repeat(self.outstanding(), [NONE, tail], move |step, [found, run]| {
+                let seq = tail + step;
+                let Some((kept, shape)) = self.written(seq) else {
+                    *run = seq + 1;
+                    return true;
+                };
+                if !shape.has(candidate) {
+                    return true;
+                }
+                if !shape.has(Shape::DONE)
+                    && kept.wr_id.get() == wr_id
+                    && engine.replace(&kept.shape, shape.0, shape.0 | Shape::DONE)
+                {
+                    *found = seq;
+                    return false;
+                }
+                if self.expects_completion(shape) {
+                    *run = seq + 1;
+                }
+                true
+            });
         if found == NONE {
             if !may_learn || self.outstanding() == 0 || self.written(tail)?.0.wr_id.get() != wr_id {
                 return None;
@@ -198,7 +199,7 @@ impl<'a, E: Engine> Ring<'a, E> {
     /// Whether a request with `wr_id` is outstanding.
     #[inline(always)]
     pub fn holds(self, wr_id: u64) -> bool {
-        let [found] = self.engine.repeat(self.outstanding(), [0], |step, [found]| {
+        let [found] = self.engine.repeat(self.outstanding(), [0], move |step, [found]| {
             let fits = |(kept, shape): (&Kept, Shape)| !shape.has(Shape::DONE) && kept.wr_id.get() == wr_id;
             *found = self.written(self.tail + step).is_some_and(fits).into();
             *found == 0
@@ -209,7 +210,7 @@ impl<'a, E: Engine> Ring<'a, E> {
     /// Where the tail can go when completions come out of order: past the last one before the first that is still due.
     #[inline(always)]
     fn end_of_done(self) -> u64 {
-        let [end] = self.engine.repeat(self.outstanding(), [self.tail], |step, [end]| {
+        let [end] = self.engine.repeat(self.outstanding(), [self.tail], move |step, [end]| {
             let Some((_, shape)) = self.written(self.tail + step) else { return false };
             if shape.has(Shape::DONE) {
                 *end = self.tail + step + 1;

@@ -131,7 +131,7 @@ impl Batch {
         if !self.used.is_set() {
             return;
         }
-        engine.repeat(CELLS as u64, [self.used.get()], |_, [rest]| {
+        engine.repeat(CELLS as u64, [self.used.get()], move |_, [rest]| {
             let Some(cell) = rest.checked_ilog2() else { return false };
             if let Some(place) = within(&self.amounts, cell as usize) {
                 // SAFETY: its bit is set, so it was written.

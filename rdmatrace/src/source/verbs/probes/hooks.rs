@@ -147,14 +147,11 @@ impl Hooks {
                 offset: placed.offset as u16,
             }
             .into();
-            log::debug!("{function:?} is at {:#x} in {}: {placed:?}", range.start, image.name);
-            self.pending.push(Site {
-                image: Rc::clone(image),
-                offset: range.start + placed.offset,
-                function,
-                cookie,
-                on_entry: true,
-            });
+            let (offset, how) =
+                (range.start + placed.offset, if placed.emulated { "emulated" } else { "stepped" });
+            let when = if function.role.needs_return() { "entry+return" } else { "entry" };
+            log::debug!("probe at {offset:#x} in {}: {:?} {when} {how}", image.name, function.role);
+            self.pending.push(Site { image: Rc::clone(image), offset, function, cookie, on_entry: true });
         }
         Ok(())
     }

@@ -59,8 +59,13 @@ impl Programs {
         let mut loaded =
             Loaded::new(object, &[("SETTINGS", settings.as_bytes()), (aya_log::LEVEL, &log_level)])?;
         let attach_type = if grouped { BPF_TRACE_UPROBE_MULTI } else { BPF_PERF_EVENT };
-        let programs =
-            [loaded.uprobe("verbs_entry", attach_type)?, loaded.uprobe("verbs_return", attach_type)?];
+        // The verifier takes most of the time that attaching does.
+        let load = |name| loaded.uprobe(name, attach_type);
+        let (returns, entries) = std::thread::scope(|scope| {
+            let entries = scope.spawn(|| load("verbs_entry"));
+            (load("verbs_return"), entries.join().expect("loading does not panic"))
+        });
+        let programs = [entries?, returns?];
         let calls = loaded.take("CALLS")?;
         let globals = loaded.take(".data")?;
         Ok(Self {
