@@ -47,15 +47,15 @@ pub fn run(t: &Test) {
     }
 }
 
-/// With no search for the peak, so that it reads no clock as it posts.
 fn perftest(t: &Test, signal: u32, list: u32, messages: u32) -> Run {
-    let port = t.port();
-    let program = cmd!("ib_write_bw -s 64 -t 128 -Q {signal} -l {list} -n {messages} --noPeak -F -p {port}");
-    let server = t.serve(&program, port);
-    let (output, user_ns) = timed(t, &program.arg("127.0.0.1"));
-    server.wait().success();
-    let row = output.lines().find(|line| line.trim_start().starts_with("64 ")).expect("a row of results");
-    Run { messages_per_us: row.split_whitespace().last().unwrap().parse().expect("a rate"), user_ns }
+    let mut user_ns = 0.0;
+    let messages_per_us =
+        crate::perftest::rate(t, &format!("-t 128 -Q {signal} -l {list} -n {messages}"), |client| {
+            let output;
+            (output, user_ns) = timed(t, &client);
+            output
+        });
+    Run { messages_per_us, user_ns }
 }
 
 fn generator(t: &Test, signal: u32, list: u32, messages: u32) -> Run {

@@ -2,14 +2,14 @@
 
 use rdmatrace_tests::{ENGINES, Engine, Test, assert_counters, cmd};
 
-use crate::bpftrace;
+use crate::{bpftrace, floor};
 
 /// Each loop, and the writes in one of its rounds.
 const LOOPS: [(&str, u64); 4] = [("empty", 0), ("post", 1), ("batch", 16), ("wr", 1)];
 const QP_COUNTS: [u64; 3] = [1, 4, 1000];
-const ROUNDS: u64 = 30_000;
-/// Even under bpftrace a slice then fits in one turn on a core, so that some run undisturbed on a busy machine.
-const SLICES: u64 = 200;
+const ROUNDS: u64 = 80_000;
+/// A slice visits every QP twice, so that it pays for their cache misses and for the requests that are timed.
+const SLICES: u64 = 40;
 /// The watchers take turns, so that a slow spell of the machine hits them alike.
 const TURNS: usize = 3;
 
@@ -17,18 +17,22 @@ const TURNS: usize = 3;
 enum Watcher {
     Nobody,
     Bpftrace,
+    Floor,
     Rdmatrace(Engine),
 }
 
 pub fn run(t: &Test) {
     println!("Nanoseconds: a round alone, then what each watcher adds, and that as a share of bpftrace's.");
-    println!("Each is the best of {} slices of {} rounds.\n", TURNS as u64 * SLICES, ROUNDS / SLICES);
-    let heads: String = ENGINES.iter().map(|engine| format!("{engine:>10}{:>8}", "ratio")).collect();
+    println!("Each is the best of {} slices of {} rounds.", TURNS as u64 * SLICES, ROUNDS / SLICES);
+    println!("The floor is empty programs at the probe engine's points.\n");
+    let names = ["floor"].into_iter().chain(ENGINES.iter().map(|engine| engine.0));
+    let heads: String = names.map(|name| format!("{name:>10}{:>8}", "ratio")).collect();
     println!("{:6}{:>6}{:>10}{:>10}{heads}", "loop", "QPs", "alone", "bpftrace");
 
     let engines = ENGINES.iter().map(|&engine| Watcher::Rdmatrace(engine));
-    let watchers: Vec<Watcher> = [Watcher::Nobody, Watcher::Bpftrace].into_iter().chain(engines).collect();
-    let mut log_ratio_sums = vec![0.0; ENGINES.len()];
+    let watchers: Vec<Watcher> =
+        [Watcher::Nobody, Watcher::Bpftrace, Watcher::Floor].into_iter().chain(engines).collect();
+    let mut log_ratio_sums = vec![0.0; 1 + ENGINES.len()];
     for (round, writes) in LOOPS {
         for qps in QP_COUNTS {
             let mut best_ns = vec![f64::INFINITY; watchers.len()];
@@ -60,6 +64,12 @@ fn round_ns(t: &Test, watcher: Watcher, round: &str, writes: u64, qps: u64) -> f
     let output = match watcher {
         Watcher::Nobody => t.run(&program).success().stdout,
         Watcher::Bpftrace => bpftrace::trace_loop(t, round, &arguments, ROUNDS),
+        Watcher::Floor => {
+            let mut target = t.spawn(&program);
+            target.wait_for_output("ready");
+            let Some(_links) = floor::attach(t, target.pid()) else { return f64::INFINITY };
+            target.wait().success().stdout
+        }
         Watcher::Rdmatrace(engine) => {
             let mut target = t.spawn(&program);
             target.wait_for_output("ready");

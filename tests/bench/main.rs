@@ -10,14 +10,19 @@ use rdmatrace_tests::{Place, Test};
 mod bpftrace;
 mod dashboard;
 mod findings;
+mod floor;
+mod footprint;
 mod generator;
 mod loops;
+mod perftest;
 mod recording;
 
 type Section = (&'static str, fn(&Test));
 
 const SECTIONS: &[Section] = &[
     ("loops", loops::run),
+    ("perftest", perftest::run),
+    ("footprint", footprint::run),
     ("recording", recording::run),
     ("findings", findings::run),
     ("generator", generator::run),

@@ -32,13 +32,17 @@ struct Arguments {
     /// Time the rounds in this many equal slices, and report the fastest
     #[arg(long, default_value_t = 1)]
     slices: usize,
+    /// Fill this much other memory first
+    #[arg(long, default_value_t = 0)]
+    heap_gib: usize,
     /// First print where the provider's functions are: name, file and offset
     #[arg(long)]
     locate: bool,
 }
 
 fn main() {
-    let Arguments { round, rounds, qps, slices, locate } = Arguments::parse();
+    let Arguments { round, rounds, qps, slices, heap_gib, locate } = Arguments::parse();
+    let _heap = std::hint::black_box(vec![1_u8; heap_gib << 30]);
     let device = Device::open_for_one_thread();
     let cq = device.create_cq(if round == Round::Wr { Api::Wr } else { Api::Classic }, 256);
     let shape = QpShape { depth: 2 * BATCH, sges: 1, inline_bytes: 0 };
