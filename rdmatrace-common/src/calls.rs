@@ -8,7 +8,7 @@ use crate::tables::Shared;
 use crate::word::Word;
 
 /// The size of the ring buffer of calls.
-pub const CALL_RING_BYTES: u32 = 4 << 20;
+pub const CALL_RING_BYTES: u32 = 2 << 20;
 
 /// What is fixed when the programs are loaded.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]

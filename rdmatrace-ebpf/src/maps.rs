@@ -34,7 +34,7 @@ pub static THREADS: HashMap<u64, Thread> = HashMap::with_max_entries(16_384, ON_
 pub static TARGETS: HashMap<u32, Target> = HashMap::with_max_entries(16_384, ON_DEMAND);
 /// The cookie of each probed address, on kernels whose probes carry none.
 #[map]
-pub static POINTS: HashMap<Point, u64> = HashMap::with_max_entries(65_536, ON_DEMAND);
+pub static POINTS: HashMap<Point, u64> = HashMap::with_max_entries(32_768, ON_DEMAND);
 /// The sets of function pointers that are all probed.
 #[map]
 pub static KNOWN: HashMap<Point, u64> = HashMap::with_max_entries(16_384, ON_DEMAND);

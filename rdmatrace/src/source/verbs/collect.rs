@@ -48,10 +48,14 @@ struct Doubts {
     strays: HashSet<Id>,
     /// The slots of the QPs whose latest receive was not read.
     unread: HashSet<u64>,
+    /// Whether a program may just be reading the fields of a completion.
+    is_unsettled: bool,
 }
 
 /// Reads every slot in the kernel. Those of the process `gone` are freed, as are those of destroyed queues.
-pub fn all(kit: &Kit, tracees: &mut HashMap<u32, Tracee>, draft: &mut Draft, gone: Option<u32>) {
+///
+/// Tells whether a completion was caught half read, which only another reading can tell from one that never will be.
+pub fn all(kit: &Kit, tracees: &mut HashMap<u32, Tracee>, draft: &mut Draft, gone: Option<u32>) -> bool {
     let (programs, mut doubts) = (&kit.programs, Doubts::default());
     let in_kernel = if kit.engine == Engine::Probe { EvdCounter::ALL } else { &EvdCounter::ALL[WAITS..] };
     let free = |identity: &Identity, is_over: bool| {
@@ -101,6 +105,7 @@ pub fn all(kit: &Kit, tracees: &mut HashMap<u32, Tracee>, draft: &mut Draft, gon
         tracee.objects.forget_destroyed();
     }
     apply_doubts(draft, &doubts);
+    doubts.is_unsettled
 }
 
 /// Reads every slot in the `table` that the wrappers inside `tracee` count in.
@@ -161,17 +166,21 @@ fn blind(objects: &Objects, draft: &mut Draft) {
 /// None if the call that made the queue is still to be answered.
 fn join(objects: &mut Objects, draft: &mut Draft, identity: &Identity) -> Option<(Reading, bool)> {
     let (key, born_ns) = (Key { pid: objects.pid, ..identity.key() }, identity.born_ns.get());
+    let known = objects.readings.get(&(identity.id.get(), born_ns)).copied();
+    if let Some(reading) = known.filter(|_| !objects.has_destroyed) {
+        return Some((reading, false));
+    }
     let queue = objects
         .at(key, born_ns)
         .filter(|queue| queue.destroyed_ns.is_none_or(|destroyed_ns| destroyed_ns >= born_ns));
-    let reading = match objects.readings.get(&(identity.id.get(), born_ns)) {
-        Some(reading) => *reading,
+    let reading = match known {
+        Some(reading) => reading,
         None if born_ns > objects.answered_ns && queue.is_none_or(|queue| queue.destroyed_ns.is_none()) => {
             return None;
         }
         None if queue.is_none()
             && !identity.late.is_set()
-            && !objects.is_final
+            && !objects.is_gone
             && monotonic_ns() < born_ns.saturating_add(RETURN_NS) =>
         {
             return None;
@@ -219,7 +228,8 @@ fn cq(
     let Some((mut reading, is_over)) = join(objects, draft, &slot.identity) else { return false };
     let cell = |counter: EvdCounter| slot.cells[counter as usize].get();
     // A program reads a completion's fields at once, so what it has not read by the next reading it never will.
-    let is_left = is_over || objects.is_final || reading.signature == cell(Completions);
+    let is_left = is_over || objects.is_gone || reading.signature == cell(Completions);
+    doubts.is_unsettled |= !is_left && matches!(slot.present.stage.get(), stage::STRAY | stage::UNREAD);
     reading.signature = cell(Completions);
     if slot.strays.is_set() || (is_left && slot.present.stage.get() == stage::STRAY) {
         doubts.strays.extend(reading.id);
@@ -286,8 +296,11 @@ fn qp(
             if is_unread {
                 activity::forget_receive_kinds(&mut new);
             }
+            let has_news = new.trouble.is_some() || ep.unconfirmed || !ep.visible;
             let old = std::mem::replace(old, Arc::new(new));
-            follow_up(draft, id, slot, old.trouble.as_deref().cloned().unwrap_or_default());
+            if has_news {
+                follow_up(draft, id, slot, old.trouble.as_deref().cloned().unwrap_or_default());
+            }
         }
         notes(draft, slot, is_unread);
     }

@@ -231,11 +231,13 @@ impl Tracer {
             let audited = tracee.audit(&mut self.kit, draft);
             executed.extend(audited.as_ref().is_ok_and(|has_executed| *has_executed).then_some(*pid));
             tracee.report(draft, audited);
-            tracee.objects.is_final = last;
         }
         executed.into_iter().for_each(|pid| self.restart(draft, targets, pid, true));
         self.destroyed = 0;
-        collect::all(&self.kit, &mut self.tracees, draft, None);
+        if collect::all(&self.kit, &mut self.tracees, draft, None) && last {
+            std::thread::sleep(QUIET);
+            collect::all(&self.kit, &mut self.tracees, draft, None);
+        }
         collect::losses(&mut self.kit, draft);
     }
 

@@ -58,8 +58,10 @@ pub struct Objects {
     pub answered_ns: u64,
     /// Whether the data path is not counted, because the inline engine has refused the process.
     pub is_blind: bool,
-    /// Whether the next reading of the slots is the last.
-    pub is_final: bool,
+    /// Whether the address space is gone, so that the next reading of the slots is the last.
+    pub is_gone: bool,
+    /// Whether some queue here is destroyed.
+    pub has_destroyed: bool,
     /// How many CQs and SRQs each IA has had.
     numbers: HashMap<(Id, u32), u32>,
     destroyed: usize,
@@ -81,7 +83,8 @@ impl Objects {
             numbers,
             answered_ns: 0,
             is_blind: false,
-            is_final: false,
+            is_gone: false,
+            has_destroyed: false,
             destroyed: 0,
         }
     }
@@ -257,7 +260,7 @@ impl Objects {
 
     /// Marks the queue `key` as destroyed, and returns it.
     pub fn destroy(&mut self, draft: &mut Draft, key: Key, time_ns: u64) -> Option<Queue> {
-        self.destroyed += 1;
+        (self.destroyed, self.has_destroyed) = (self.destroyed + 1, true);
         let queue = self.live(key)?;
         queue.destroyed_ns = Some(time_ns);
         draft.end(draft.moment(time_ns), queue.id);
@@ -294,7 +297,7 @@ impl Objects {
                 .into_iter()
                 .for_each(|address| self.close(draft, address, monotonic_ns()));
         }
-        self.is_final = true;
+        self.is_gone = true;
         had_objects
     }
 
@@ -305,6 +308,9 @@ impl Objects {
 
     /// Forgets the destroyed queues, whose slots have been read.
     pub fn forget_destroyed(&mut self) {
+        if !std::mem::take(&mut self.has_destroyed) {
+            return;
+        }
         self.queues.retain(|_, queues| {
             queues.retain(|queue| queue.destroyed_ns.is_none());
             !queues.is_empty()
