@@ -1,11 +1,13 @@
 //! Times the rules on made-up QPs, for `cargo xtask bench findings`: findings_cost QPS
 
+#[expect(dead_code, reason = "no recording is written, so its origin is not read")]
 #[path = "../tests/recordings/busy.rs"]
 mod busy;
 
-use std::time::Instant;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use nix::time::ClockId;
 use rdmatrace::analysis::findings::Findings;
 use rdmatrace::model::*;
 use rdmatrace::source::draft::edit;
@@ -14,19 +16,28 @@ const FRAMES: u64 = 21;
 /// The frame in which the trouble begins.
 const ONSET: u64 = 5;
 
-type Harm = fn(&mut EpActivity);
+type Harm = fn(&mut EpActivity, u64);
+
+/// Not the wall clock, so that a busy machine changes little.
+fn cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().expect("Linux times its threads").into()
+}
 
 const CASES: [(&str, Harm); 4] = [
-    ("all busy", |_| {}),
-    ("all fail at once", |activity| {
+    ("all busy", |_, _| {}),
+    ("all fail at once", |activity, _| {
         let first_error = Some(Failure { status: Status(12), successes: 1, ..Failure::default() });
         activity.trouble = Some(Box::new(Trouble { first_error, ..Trouble::default() }));
     }),
-    ("all stall at once", |activity| {
+    ("all stall at once", |activity, _| {
         activity.waiting = Some(Request { posted_ns: ONSET * busy::SECOND_NS, ..Request::default() });
     }),
-    ("all retry a full queue", |activity| {
-        let refusal = Refusal { errno: Errno(libc::ENOMEM), ..Refusal::default() };
+    ("all retry a full queue", |activity, posted_ns| {
+        let refusal = Refusal {
+            errno: Errno(libc::ENOMEM),
+            request: Request { posted_ns, ..Request::default() },
+            ..Refusal::default()
+        };
         let (first_refusal, last_refusal) = (Some(Refusal { accepted_since: 1, ..refusal }), Some(refusal));
         activity.trouble = Some(Box::new(Trouble { first_refusal, last_refusal, ..Trouble::default() }));
     }),
@@ -50,15 +61,14 @@ fn main() -> Result<()> {
                 busy.work();
             }
             for id in ids.iter().filter(|_| number >= ONSET) {
-                edit(&mut busy.draft.world.activity, *id).into_iter().for_each(harm);
+                edit(&mut busy.draft.world.activity, *id).into_iter().for_each(|it| harm(it, world.time_ns));
             }
             let (frame, previous) = (busy.frame(), world.clone());
             world.apply(&frame);
-            // The fastest of several tries, so that a busy machine changes little.
             let tries = (0..5).map(|_| {
-                let (mut copy, began) = (findings.clone(), Instant::now());
+                let (mut copy, began) = (findings.clone(), cpu_time());
                 copy.step(Engine::Probe, &previous, &world, &frame);
-                (began.elapsed(), copy)
+                (cpu_time() - began, copy)
             });
             let (time, stepped) = tries.min_by_key(|(time, _)| *time).context("there are tries")?;
             findings = stepped;

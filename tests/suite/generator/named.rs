@@ -7,6 +7,8 @@ use serde_json::Value;
 
 use super::{Cable, Generator};
 
+/// Starting so many traced processes at once can keep one end waiting for long.
+const PATIENCE: &str = "--timeout 10m";
 const LONG: Duration = Duration::from_secs(600);
 
 pub fn register(suite: &mut Suite) {
@@ -77,9 +79,12 @@ fn each_fault(t: &Test, engine: Engine) {
     for (name, whole, alone) in FAULTS {
         runs.push((Generator::new(t, &format!("--fault {name} --api {api}")), whole));
         if let Some(alone) = alone {
-            let (_, listener, address) = Generator::listening(t, "192.0.2.1", "");
+            let (_, listener, address) = Generator::listening(t, "192.0.2.1", PATIENCE);
             runs.push((
-                Generator::new(t, &format!("--fault {name} --api {other_api} --connect {address}")),
+                Generator::new(
+                    t,
+                    &format!("--fault {name} --api {other_api} --connect {address} {PATIENCE}"),
+                ),
                 alone,
             ));
             listeners.push(listener);

@@ -15,6 +15,15 @@ const REM_OP: Status = Status(11);
 const RETRY_EXC: Status = Status(12);
 const RNR_RETRY_EXC: Status = Status(13);
 
+/// Whether the peer answered the request, and refused it.
+pub fn is_refusal(status: Status) -> bool {
+    matches!(status, REM_INV_REQ | REM_ACCESS | REM_OP)
+}
+
+pub fn ran_out_of_retries(status: Status) -> bool {
+    matches!(status, RETRY_EXC | RNR_RETRY_EXC)
+}
+
 /// A first error, with all that bears on it.
 pub struct Case<'a> {
     pub scene: &'a Scene<'a>,

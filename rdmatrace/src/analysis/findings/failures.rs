@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::book::{Book, Key, Kind, Note};
-use super::completions::Case;
+use super::completions::{Case, is_refusal, ran_out_of_retries};
 use super::scene::{Qp, Scene};
 use super::words::{self, hex};
 use super::{STALLED_NS, memory};
@@ -80,7 +80,10 @@ impl Failures {
     /// Writes or withdraws the finding of `qp`, and returns its peer.
     fn judge<'a>(&mut self, scene: &'a Scene, book: &mut Book, qp: Qp<'a>) -> Option<Qp<'a>> {
         let id = qp.ep.id;
-        let peer = scene.peer(qp.ep, qp.first_error().map_or(scene.now_ns(), |error| error.time_ns));
+        let find_peer = || scene.peer(qp.ep, qp.first_error().map_or(scene.now_ns(), |error| error.time_ns));
+        // Retries run out on thousands of QPs at once, and the peer then matters only to the few that are listed.
+        let peer =
+            qp.first_error().is_none_or(|error| !ran_out_of_retries(error.status)).then(find_peer).flatten();
         let key = match self.verdict(scene, book, qp, peer) {
             Verdict::Innocent => None,
             Verdict::Later(time_ns) => {
@@ -89,7 +92,9 @@ impl Failures {
             }
             Verdict::Failed(case) => {
                 let key = case.kind().on(id);
-                book.write(scene.world, key, case.error.time_ns, || case.note());
+                book.write(scene.world, key, case.error.time_ns, || {
+                    Case { peer: find_peer(), ..case }.note()
+                });
                 Some(key)
             }
             Verdict::Down { time_ns, alarm } => {
@@ -113,12 +118,11 @@ impl Failures {
         let ep = qp.ep;
         // A sender whose request is refused learns more of it than the responder does.
         let is_refused = |peer: Qp| {
-            peer.ep.id != ep.id && peer.first_error().is_some_and(|error| (9..=11).contains(&error.status.0))
+            peer.ep.id != ep.id && peer.first_error().is_some_and(|error| is_refusal(error.status))
         };
         if let Some(error) = qp.first_error() {
-            let is_echo = error.request.is_none()
-                && !(9..=13).contains(&error.status.0)
-                && peer.is_some_and(is_refused);
+            let is_echo =
+                error.request.is_none() && !is_refusal(error.status) && peer.is_some_and(is_refused);
             return if is_echo {
                 Verdict::Innocent
             } else {

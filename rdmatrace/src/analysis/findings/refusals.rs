@@ -9,9 +9,18 @@ use super::scene::{Qp, Scene};
 use super::words;
 use crate::model::*;
 
-/// The QPs whose send queue has taken nothing since it refused a post: the posts that it had taken, and when.
+/// A send queue that has taken nothing since it refused a post.
+#[derive(Clone, Copy, Debug)]
+struct Blocked {
+    posts: Option<u64>,
+    since_ns: u64,
+    /// Whether it has taken posts after an earlier refusal.
+    has_retried: bool,
+}
+
+/// The QPs that are blocked.
 #[derive(Clone, Debug, Default)]
-pub struct Refusals(BTreeMap<Id, (Option<u64>, u64)>);
+pub struct Refusals(BTreeMap<Id, Blocked>);
 
 fn kind(ep: &Ep, refusal: &Refusal) -> Kind {
     let Refusal { errno, request, depth, batch, .. } = *refusal;
@@ -38,7 +47,7 @@ impl Refusals {
             let Some(trouble) = activity.trouble.as_deref().filter(|it| it.last_refusal.is_some()) else {
                 continue;
             };
-            let Some(qp) = scene.qp(activity.id) else { continue };
+            let Some(qp) = scene.world.eps.get(&activity.id).map(|ep| Qp { ep, activity }) else { continue };
             // A QP that has failed or was closed refuses everything.
             let stopped_ns =
                 qp.first_error().or(trouble.first_flush).map(|it| it.time_ns).or(qp.ep.closed_ns);
@@ -64,14 +73,20 @@ impl Refusals {
                     }),
                 }
             }
-            match blocked_ns {
-                Some(_) if self.0.get(&activity.id).is_some_and(|(before, _)| *before == posts) => {}
-                Some(time_ns) => _ = self.0.insert(activity.id, (posts, time_ns)),
-                None => _ = self.0.remove(&activity.id),
+            let Some(since_ns) = blocked_ns else {
+                self.0.remove(&activity.id);
+                continue;
+            };
+            let has_retried = trouble.first_refusal.is_some_and(|first| first.accepted_since > 0);
+            let now = Blocked { posts, since_ns, has_retried };
+            let blocked = self.0.entry(activity.id).or_insert(now);
+            if blocked.posts != posts {
+                *blocked = now;
             }
         }
-        self.0.retain(|id, (_, since_ns)| {
-            scene.qp(*id).and_then(|qp| full(scene, book, qp, *since_ns)).is_some()
+        self.0.retain(|id, blocked| {
+            (blocked.has_retried && scene.now_ns().saturating_sub(blocked.since_ns) <= STALLED_NS)
+                || scene.qp(*id).and_then(|qp| full(scene, book, qp, blocked.since_ns)).is_some()
         });
     }
 }

@@ -141,11 +141,19 @@ impl Stalls {
         if packets_per_s >= Some(MOVING_PACKETS_PER_S) && !is_unpolled && watch.verdict.is_none() {
             return ended_ns.is_none();
         }
-        let stall = Stall { scene, qp, peer: scene.peer(ep, until_ns), request, age_ns, is_unpolled };
+        let stall = Stall {
+            scene,
+            qp,
+            peer: (!is_unpolled).then(|| scene.peer(ep, until_ns)).flatten(),
+            request,
+            age_ns,
+            is_unpolled,
+        };
         let deaf = stall
             .peer
             .and_then(|peer| words::why_deaf(scene, ep, peer, watch.since_ns.saturating_add(STALLED_NS)));
-        let is_told_to_wait = scene.port_of(ep).is_some_and(|port| self.naks.contains_key(&port.id));
+        let is_told_to_wait =
+            !self.naks.is_empty() && scene.port_of(ep).is_some_and(|port| self.naks.contains_key(&port.id));
         let is_rnr = !is_unpolled && deaf.is_none() && stall.may_be_rnr(is_told_to_wait);
         let key = if is_rnr { Kind::ReceiverNotReady } else { Kind::Stalled }.on(ep.id).about("stall");
         watch.verdict.replace(key).filter(|old| *old != key).into_iter().for_each(|old| book.withdraw(old));
