@@ -4,7 +4,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand};
+use clap::error::ErrorKind;
+use clap::parser::ValueSource;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::command;
 use crate::model::{Engine, Severity};
@@ -16,7 +18,9 @@ const LONGEST_TIME: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 ///
 /// With no subcommand it shows the dashboard, or `stat` lines when the output is not a terminal.
 #[derive(Debug, Parser)]
-#[command(name = "rdmatrace", version, args_conflicts_with_subcommands = true, max_term_width = 100)]
+#[command(name = "rdmatrace", version, max_term_width = 100)]
+#[command(override_usage = "rdmatrace [OPTIONS] [-- <COMMAND>...]\n       rdmatrace <SUBCOMMAND>")]
+#[command(subcommand_value_name = "SUBCOMMAND", subcommand_help_heading = "Subcommands")]
 pub struct Cli {
     #[command(subcommand)]
     pub subcommand: Option<Command>,
@@ -25,6 +29,25 @@ pub struct Cli {
     /// Log what the tracer and its eBPF programs do, on standard error
     #[arg(short, long, global = true)]
     pub verbose: bool,
+}
+
+impl Cli {
+    /// Parses `words`. Only a global option may stand before a subcommand, which would ignore any other.
+    pub fn from_words(words: impl IntoIterator<Item = OsString>) -> Result<Self, clap::Error> {
+        let mut command = Self::command();
+        let matches = command.try_get_matches_from_mut(words)?;
+        let misplaced = command.get_arguments().find(|option| {
+            !option.is_global_set()
+                && matches.ids().any(|id| id == option.get_id())
+                && matches.value_source(option.get_id().as_str()) == Some(ValueSource::CommandLine)
+        });
+        if let (Some(option), Some(subcommand)) = (misplaced, matches.subcommand_name()) {
+            let message =
+                format!("'{option}' cannot come before the subcommand: put it after '{subcommand}'");
+            return Err(command.error(ErrorKind::ArgumentConflict, message));
+        }
+        Self::from_arg_matches(&matches)
+    }
 }
 
 /// The subcommands.
@@ -98,4 +121,23 @@ fn parse_interval(text: &str) -> Result<Duration, String> {
     Some(parse_time(text)?)
         .filter(|interval| *interval >= SHORTEST_INTERVAL)
         .ok_or_else(|| format!("the shortest interval is {SHORTEST_INTERVAL:?}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(line: &str) -> Result<Cli, clap::Error> {
+        Cli::from_words(line.split(' ').map(OsString::from))
+    }
+
+    #[test]
+    fn only_a_global_option_may_come_before_a_subcommand() {
+        for line in ["rdmatrace -v stat -p 1", "rdmatrace stat -v -p 1"] {
+            let cli = parse(line).unwrap();
+            assert!(cli.verbose && matches!(cli.subcommand, Some(Command::Stat(_))), "{line}");
+        }
+        assert!(parse("rdmatrace -p 1 stat").unwrap_err().to_string().contains("put it after 'stat'"));
+        assert_eq!(parse("rdmatrace -v -- stat /").unwrap().live.command, ["stat", "/"]);
+    }
 }

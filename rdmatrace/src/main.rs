@@ -3,14 +3,13 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
 use rdmatrace::cli::Cli;
 use rdmatrace::output::human::plain;
 use rdmatrace::source::launch::NotStarted;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::from_words(std::env::args_os()).unwrap_or_else(|usage| usage.exit());
     if cli.verbose {
         env_logger::Builder::new().filter_module("rdmatrace", log::LevelFilter::Debug).init();
     }
