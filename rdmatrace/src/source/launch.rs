@@ -1,6 +1,6 @@
 //! Starts a command as the caller, and keeps it from running until we are ready.
 
-use std::ffi::{CString, OsString};
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
@@ -9,7 +9,7 @@ use std::process::{self, Stdio};
 use std::thread;
 
 use anyhow::{Context, Result};
-use nix::unistd::{self, User};
+use nix::unistd;
 
 use super::caller::Caller;
 
@@ -77,11 +77,12 @@ pub fn start(command: Command, prepare: impl FnOnce(u32) -> Result<()>) -> Resul
     })
 }
 
-fn run_as(child: &mut process::Command, Caller { uid, gid }: Caller) -> Result<()> {
+fn run_as(child: &mut process::Command, caller: Caller) -> Result<()> {
+    let Caller { uid, gid } = caller;
     let mut groups = vec![gid];
-    if let Some(user) = User::from_uid(uid)? {
-        groups = unistd::getgrouplist(&CString::new(user.name.as_str())?, gid)?;
-        child.env("HOME", &user.dir).env("USER", &user.name).env("LOGNAME", &user.name);
+    if let Some(account) = caller.account()? {
+        groups.extend(account.groups.into_iter().filter(|group| *group != gid));
+        child.env("HOME", &account.home).env("USER", &account.name).env("LOGNAME", &account.name);
     }
     let become_caller = move || {
         unistd::setgroups(&groups)?;
