@@ -3,6 +3,7 @@
 pub mod bpf;
 pub mod btf;
 pub mod caller;
+mod capabilities;
 pub mod descriptor;
 pub mod draft;
 pub mod kernel;

@@ -18,6 +18,7 @@ use super::kprobe::Kprobes;
 use crate::model::IaCounter::{self, *};
 use crate::source::bpf::{Loaded, sys};
 use crate::source::btf::Btf;
+use crate::source::capabilities;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../objects/kernel.bpf.o");
 
@@ -122,7 +123,8 @@ impl Probes {
     /// Places every probe that can be placed. It fails only if none can.
     /// They look for the tracer among an owner's ancestors only if `has_descendants`.
     pub fn attach(has_descendants: bool) -> Result<Self> {
-        ensure!(nix::unistd::geteuid().is_root(), "that needs root");
+        let lacking = capabilities::lacking(&[capabilities::BPF, capabilities::PERFMON]);
+        ensure!(lacking.is_empty(), "that needs root, or {}", lacking.join(" and "));
         ensure!(Path::new("/sys/module/ib_core").exists(), "the kernel's RDMA modules are not loaded");
         let mut offsets: Offsets = [0; MEMBERS.len()];
         let mut btf = Btf::open(None).ok().context("this kernel has no BTF")?;

@@ -19,7 +19,7 @@ use crate::source::btf::Btf;
 use crate::source::descriptor;
 
 /// The first kernel whose uprobe_multi sees every thread of a process.
-const GROUPED_PROBES: KernelVersion = KernelVersion { major: 6, minor: 10, patch: 0 };
+pub(super) const GROUPED_PROBES: KernelVersion = KernelVersion { major: 6, minor: 10, patch: 0 };
 
 /// See rdmatrace-ebpf for what each map holds.
 pub struct Programs {

@@ -6,6 +6,11 @@ use std::{fs, io};
 use anyhow::{Error, Result, anyhow, bail};
 use procfs::KernelVersion;
 
+use super::programs::GROUPED_PROBES;
+use crate::source::capabilities::{
+    self, BPF, CHECKPOINT_RESTORE, DAC_OVERRIDE, DAC_READ_SEARCH, PERFMON, SYS_ADMIN, SYS_PTRACE,
+};
+
 /// The oldest kernel that may have all that we use, through its vendor's backports.
 const OLDEST: KernelVersion = KernelVersion { major: 5, minor: 14, patch: 0 };
 /// The oldest that is known to.
@@ -31,6 +36,35 @@ pub fn check_kernel() -> Result<()> {
     if version < OLDEST { Err(too_old(&release)) } else { Ok(()) }
 }
 
+/// Names the capabilities that we lack, now that the kernel has refused us with `error`.
+fn not_allowed(error: &Error, version: KernelVersion) -> Error {
+    let mut lacking = capabilities::lacking(if version >= GROUPED_PROBES {
+        &[BPF, PERFMON, SYS_PTRACE, CHECKPOINT_RESTORE, DAC_READ_SEARCH]
+    } else {
+        // Probes go through a mount of tracefs there.
+        &[SYS_ADMIN, SYS_PTRACE, DAC_OVERRIDE]
+    })
+    .join(", ");
+    if version >= GROUPED_PROBES && !capabilities::lacking(&[DAC_OVERRIDE]).is_empty() {
+        let comma = if lacking.is_empty() { "" } else { ", " };
+        lacking += &format!("{comma}CAP_DAC_OVERRIDE (inline engine only)");
+    }
+    if lacking.is_empty() {
+        anyhow!(
+            "{error:#}: a locked-down kernel, a security module or a container forbids it: run rdmatrace as the \
+             host's root, or use `--engine passive`"
+        )
+    } else if nix::unistd::geteuid().is_root() {
+        anyhow!(
+            "tracing verbs calls needs {lacking}, which root lacks here: grant that, or use `--engine passive`"
+        )
+    } else {
+        anyhow!(
+            "tracing verbs calls needs root, or else {lacking}: run it with sudo, or use `--engine passive`"
+        )
+    }
+}
+
 /// A failure to load or attach, as a sentence with the remedy where the cause is a usual one.
 pub fn explain(error: Error) -> Error {
     let denied = |cause: &(dyn std::error::Error + 'static)| {
@@ -40,13 +74,7 @@ pub fn explain(error: Error) -> Error {
     };
     log::debug!("{error:#}");
     match kernel() {
-        _ if error.chain().any(denied) && !nix::unistd::geteuid().is_root() => {
-            anyhow!("tracing verbs calls needs root privileges: run it with sudo, or use `--engine passive`")
-        }
-        _ if error.chain().any(denied) => anyhow!(
-            "{error:#}: root needs the capabilities CAP_SYS_ADMIN and CAP_SYS_PTRACE here, and a kernel that is \
-             not locked down; or use `--engine passive`"
-        ),
+        Ok((_, version)) if error.chain().any(denied) => not_allowed(&error, version),
         Ok((release, version)) if version < SUPPORTED => too_old(&release),
         _ => error,
     }
