@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use rdmatrace_tests::Suite;
 
+mod capabilities;
 mod connections;
 mod control;
 mod dashboard;
@@ -11,6 +12,7 @@ mod edge;
 mod findings;
 mod fixtures;
 mod generator;
+mod install;
 mod leaving;
 mod middleware;
 mod passive;
@@ -30,6 +32,8 @@ fn main() -> ExitCode {
     suite.area("edge", edge::register);
     suite.area("targets", targets::register);
     suite.area("refusals", refusals::register);
+    suite.area("capabilities", capabilities::register);
+    suite.area("install", install::register);
     suite.area("leaving", leaving::register);
     suite.area("passive", passive::register);
     suite.area("sim", sim::register);

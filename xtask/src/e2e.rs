@@ -7,10 +7,10 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use xshell::{Shell, cmd};
 
-use crate::paths;
 use crate::setup::{as_root, conda, debian};
 use crate::tally::Tally;
 use crate::vm::{Job, Kernel};
+use crate::{dist, paths};
 
 /// Where tests run.
 #[derive(Clone, Copy, ValueEnum)]
@@ -59,6 +59,13 @@ impl Selection {
             if self.list {
                 names.lines().for_each(|name| println!("{label:5} {name}"));
             } else if !names.is_empty() {
+                // Built here, because the tests run as root.
+                if names.lines().any(|name| name.starts_with("install::from_the_")) {
+                    dist::make(sh)?;
+                }
+                if names.lines().any(|name| name == "install::from_git") {
+                    dist::install_from_git(sh)?;
+                }
                 let count = names.lines().count();
                 println!("\n{count} end-to-end tests on {label}");
                 let results = self.run_in(sh, place, arguments, count)?;

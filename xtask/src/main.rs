@@ -3,6 +3,7 @@
 mod checks;
 mod compile;
 mod demo;
+mod dist;
 mod e2e;
 mod embedded;
 mod paths;
@@ -41,6 +42,8 @@ enum Task {
     },
     /// Build target/release/rdmatrace and rdmatrace-gen
     Build,
+    /// Make a .deb, an .rpm and a tarball in target/dist
+    Dist,
     /// Remake docs/dashboard.svg from a run in the virtual machine
     Picture,
     /// Rebuild the committed objects that the tracer embeds
@@ -79,6 +82,7 @@ fn run(task: Task) -> Result<ExitCode> {
             return Err(Command::from(bench).exec().into());
         }
         Task::Build => compile::groups(sh, &[TRACER, GENERATOR])?,
+        Task::Dist => dist::make(sh)?,
         Task::Picture => picture::make(sh)?,
         Task::Ebpf => embedded::rebuild_all(sh)?,
         Task::Vm(job) => return job.run(sh),

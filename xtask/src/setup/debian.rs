@@ -50,6 +50,9 @@ pub const TESTS: &[Package] = &[
 pub const BENCH: &[Package] =
     &[("bpftrace", "bpftrace"), ("time", "/usr/bin/time"), ("perftest", "ib_write_bw")];
 
+/// To make the packages.
+pub const PACKAGING: &[Package] = &[("dpkg", "dpkg-deb"), ("rpm", "rpmbuild"), ("binutils", "strip")];
+
 /// Installs its arguments. Debian would start Prometheus on every interface, now and at each boot.
 const INSTALL: &str = r#"
     policy=/usr/sbin/policy-rc.d
