@@ -8,7 +8,7 @@ use xshell::{Cmd, Shell, cmd};
 
 use crate::e2e::Selection;
 use crate::embedded::OBJECTS;
-use crate::setup::debian;
+use crate::setup::{conda, debian};
 use crate::tally::Tally;
 
 const DENY_WARNINGS: [&str; 3] = ["--", "-D", "warnings"];
@@ -29,6 +29,9 @@ pub fn run(sh: &Shell, long: bool) -> Result<ExitCode> {
     if is_built {
         if !long {
             unit_tests(sh, &mut tally)?;
+            let headers = workspace(sh, "test").args(["--test", "headers"]);
+            let headers = headers.env("RDMATRACE_INCLUDE", conda::rdma_core_65(sh)?.join("include"));
+            tally.record("the headers of rdma-core 65", headers.run().is_ok());
         }
         Selection { long, ..Selection::default() }.run(sh, &mut tally)?;
     }
