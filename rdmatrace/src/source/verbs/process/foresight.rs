@@ -130,4 +130,17 @@ mod tests {
         let found = stores(&code.concat(), 0x1000, |address| (address == 0x4000).then_some(0x3000));
         assert_eq!(found, [(328, 0x3000), (336, 0x2000), (8, 0x2000)]);
     }
+
+    #[test]
+    fn a_case_of_a_switch_does_not_see_what_an_earlier_case_loaded() {
+        let code: [&[u8]; 6] = [
+            &[0x48, 0x8d, 0x05, 0xf9, 0x0f, 0, 0], // lea rax, [0x2000]
+            &[0xff, 0xe2],                         // jmp rdx
+            &[0x48, 0x8d, 0x05, 0xf0, 0x1f, 0, 0], // lea rax, [0x3000]
+            &[0x48, 0x89, 0x47, 0x08],             // mov [rdi + 8], rax
+            &[0xc3, 0x90],                         // ret; nop
+            &[0x48, 0x89, 0x47, 0x10],             // mov [rdi + 16], rax
+        ];
+        assert_eq!(stores(&code.concat(), 0x1000, |_| None), [(8, 0x3000), (16, 0x2000)]);
+    }
 }
