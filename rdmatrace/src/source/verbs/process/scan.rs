@@ -153,7 +153,9 @@ fn is_state_and_type(word: u64) -> bool {
 /// Whether `qp` has a plausible number, and its PD and CQs name its context.
 fn is_qp(memory: &Memory, qp: &verbs::Qp) -> bool {
     let names_context = |address| memory.read(address) == Some(qp.context);
-    (1..1 << 24).contains(&qp.qp_num)
+    // Only InfiniBand and RoCE reserve number 0, and not EFA, whose QPs are of these types.
+    let may_be_zero = matches!(QpType::from(qp.qp_type), QpType::Ud | QpType::Driver);
+    (u32::from(!may_be_zero)..1 << 24).contains(&qp.qp_num)
         && qp.context.is_multiple_of(8)
         && memory.is_private(qp.context)
         && names_context(qp.pd)
