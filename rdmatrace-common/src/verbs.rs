@@ -118,7 +118,7 @@ pub mod opcode {
 pub const SEND_SIGNALED: u32 = 2;
 /// `IBV_SEND_INLINE`.
 pub const SEND_INLINE: u32 = 8;
-/// `IBV_WC_RECV`: the bit that every receive's completion opcode has.
+/// `IBV_WC_RECV`.
 pub const WC_RECV: u32 = 128;
 /// `IBV_WC_RECV_RDMA_WITH_IMM`.
 pub const WC_RECV_RDMA_WITH_IMM: u32 = 129;
@@ -128,6 +128,14 @@ pub const WC_WITH_IMM: u32 = 2;
 pub const WC_FLUSH: u32 = 5;
 /// `IBV_QPS_RESET`.
 pub const QPS_RESET: u32 = 0;
+
+/// Whether a successful completion with `opcode` is a receive: a plain one, or one of tag matching.
+///
+/// The bit [`WC_RECV`] does not tell: mlx5 completes its own send-queue requests with `IBV_WC_DRIVER*`, which have it.
+#[inline(always)]
+pub fn is_receive(opcode: u32) -> bool {
+    matches!(opcode, WC_RECV | WC_RECV_RDMA_WITH_IMM | 133 | 134)
+}
 
 /// `ibv_qp_attr_mask`.
 pub mod attr {

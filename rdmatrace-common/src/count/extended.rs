@@ -82,12 +82,13 @@ fn value(cq: &Cq, field: Field) -> u32 {
 fn is_receive<E: Engine>(engine: E, cq: &Cq, qp: &Qp) -> Option<bool> {
     let address = cq.identity.address.get();
     let (sends, receives) = (qp.cqs[0].get() == address, qp.cqs[1].get() == address);
-    if is_known(cq, Field::Opcode) {
-        Some(value(cq, Field::Opcode) & verbs::WC_RECV != 0)
+    // The CQ goes before the opcode, which irdma takes from the wire for a receive, and may then give as a send's.
+    if sends != receives {
+        Some(receives)
+    } else if is_known(cq, Field::Opcode) {
+        Some(verbs::is_receive(value(cq, Field::Opcode)))
     } else if cq.present.receive.is_set() {
         Some(cq.present.receive.get() == 2)
-    } else if sends != receives {
-        Some(receives)
     } else {
         // A receive from before we watched that has the wr_id of a send trades places with it, and the counts hold.
         let may_be_sent = Ring::of(engine, qp).holds(cq.present.wr_id.get());

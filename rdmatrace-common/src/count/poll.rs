@@ -34,7 +34,7 @@ pub fn polled<E: Engine>(engine: E, cq: &Cq, array: u64, result: i32) {
         *read += 1;
         count_status(engine, cq, wc.status);
         let Some(qp) = engine.qp_numbered(cq, wc.qp_num) else { return true };
-        let receive = wc.opcode & verbs::WC_RECV != 0;
+        let receive = verbs::is_receive(wc.opcode);
         if wc.status == 0 {
             // A program that polls this way needs no claims.
             let claims = if receive { &qp.recv_claims } else { &qp.send_claims };

@@ -315,3 +315,23 @@ fn after_start_poll_a_completion_goes_to_a_qp_only_where_that_is_certain() {
         ([1, 2], 3)
     );
 }
+
+#[test]
+fn the_completion_of_a_vendors_own_request_is_no_receive() {
+    const MLX5DV_WC_UMR: u32 = 135;
+    let world = World::new(false);
+    let wc = Wc { opcode: MLX5DV_WC_UMR, byte_len: 99, ..FromZeros::new_zeroed() };
+    poll::polled(world, &world.cq, address(&wc), 1);
+    assert_eq!([SendCompletions, RecvCompletions, Recv].map(|counter| world.counts(counter)[0]), [1, 0, 0]);
+}
+
+#[test]
+fn a_cq_for_receives_alone_has_receives_whatever_their_opcode() {
+    let world = World::new(false);
+    world.qps[0].cqs[0].set(2);
+    world.start_poll(7);
+    extended::learn(&world.cq, Field::Opcode as usize, 0);
+    extended::learn(&world.cq, Field::QpNum as usize, 0);
+    extended::settle(world, &world.cq);
+    assert_eq!((world.counts(SendCompletions), world.counts(RecvCompletions)), ([0, 0], [1, 0]));
+}

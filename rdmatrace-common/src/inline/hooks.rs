@@ -6,6 +6,7 @@ use zerocopy::{FromBytes, KnownLayout};
 
 use super::{Lasting, THUNKS};
 use crate::functions::{CONTEXT, Function, Pointers, Role};
+use crate::verbs::opcode;
 use crate::word::Word;
 
 /// The size of a thunk.
@@ -110,8 +111,12 @@ impl Lasting {
             return true;
         }
         let is_context = pointers.start == CONTEXT.start;
-        let is_wrapped = |role| !matches!(role, Role::ReadField | Role::AllocMw | Role::FreeMw);
-        pointers.slots.iter().filter(|(_, function)| is_wrapped(function.role)).all(|&(offset, function)| {
+        // ibv_wr_flush has a sixth argument, which a thunk would overwrite.
+        let is_wrapped = |function: Function| {
+            !matches!(function.role, Role::ReadField | Role::AllocMw | Role::FreeMw)
+                && function != Role::WrBuild.with(opcode::FLUSH)
+        };
+        pointers.slots.iter().filter(|(_, function)| is_wrapped(*function)).all(|&(offset, function)| {
             let original = word(offset);
             // These two can be libibverbs' own code. Anything else of its is a stub for what the provider lacks.
             let is_general =
@@ -123,5 +128,23 @@ impl Lasting {
                     .map(|thunk| replace(offset, original, thunk))
                     .is_some()
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::FromZeros;
+
+    use super::*;
+    use crate::functions::QP_EX;
+
+    #[test]
+    fn a_function_with_six_arguments_is_left_alone() {
+        let lasting = Lasting::new_zeroed();
+        lasting.base.set(1 << 40);
+        lasting.providers[0][1].set(1 << 20);
+        let mut left = QP_EX.slots.iter().map(|(offset, _)| offset).sum::<i64>();
+        assert!(lasting.wrap(QP_EX, |offset| offset as u64, |offset, _, _| left -= offset));
+        assert_eq!(left, 352, "all but ibv_qp_ex.wr_flush are wrapped");
     }
 }

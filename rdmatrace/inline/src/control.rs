@@ -29,7 +29,7 @@ pub extern "C" fn call(first: u64, second: u64, third: u64, d: u64, e: u64, entr
     }
     match (role, qp) {
         (Role::CreateCq, _) if detail == 1 => {
-            wrap(result, CQ_EX);
+            wrap(result, CQ_EX, true);
             slots::take_cq(result, false, read::<u64>(result + Field::QpNum.offset()) == 0);
         }
         (Role::CreateCq, _) => _ = slots::take_cq(result, false, false),
@@ -47,9 +47,9 @@ pub extern "C" fn call(first: u64, second: u64, third: u64, d: u64, e: u64, entr
             if let Some(slot) = slot.filter(|_| life::resets(&read(second), third)) {
                 life::qp_reset(&slot.qp);
             }
-            wrap(first, QP_EX);
-            wrap(before.send_cq, CQ_EX);
-            wrap(before.recv_cq, CQ_EX);
+            wrap(first, QP_EX, false);
+            wrap(before.send_cq, CQ_EX, false);
+            wrap(before.recv_cq, CQ_EX, false);
         }
         (Role::DestroyCq, _) => cq_slot.into_iter().for_each(|slot| table().release(slot)),
         (Role::DestroyQp | Role::DestroySrq, _) => {
@@ -72,15 +72,15 @@ fn begin_qp(qp: &verbs::Qp) -> Option<&'static QpSlot> {
     Some(slot)
 }
 
-/// Wraps the `pointers` of the QP or CQ at `object`, if it is an extended one.
+/// Wraps the `pointers` of the QP or CQ at `object`, if it is an extended one, as it may be known to be.
 #[inline(always)]
-fn wrap(object: u64, pointers: Pointers) {
+fn wrap(object: u64, pointers: Pointers, is_extended: bool) {
     let end = object + pointers.start as u64 + 8 * pointers.words as u64;
     // A plain object can end before those pointers, and its mapping with it. A provider that has extended
-    // creation, which is then wrapped, gives every object the room for them.
+    // creation of QPs, which is then wrapped, gives every object the room for them. irdma extends only its CQs.
     let has_room =
         || is_thunk_of(base(), read(read::<u64>(object).wrapping_add_signed(verbs::CONTEXT_CREATE_QP_EX)));
-    if object != 0 && (object / PAGE_BYTES == (end - 1) / PAGE_BYTES || has_room()) {
+    if object != 0 && (is_extended || object / PAGE_BYTES == (end - 1) / PAGE_BYTES || has_room()) {
         let at = |offset| object.wrapping_add_signed(offset);
         if !table().lasting.wrap(
             pointers,

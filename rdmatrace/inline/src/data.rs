@@ -85,7 +85,7 @@ pub extern "C" fn poll_one<const FIRST: bool>(
         ask(address, cq, Field::QpNum);
         if cq.present.status.is_set() {
             ask(address, cq, Field::VendorError);
-        } else if ask(address, cq, Field::Opcode) & verbs::WC_RECV != 0 {
+        } else if verbs::is_receive(ask(address, cq, Field::Opcode)) {
             ask(address, cq, Field::ByteLen);
             ask(address, cq, Field::Flags);
         }
