@@ -93,6 +93,7 @@ fn rpm(sh: &Shell, out: &Path) -> Result<PathBuf> {
         format!("_rpmdir {}", out.display()),
         format!("_rpmfilename {name}"),
         "_build_id_links none".to_owned(),
+        "__os_install_post %{nil}".to_owned(),
     ];
     let macros = macros.iter().flat_map(|definition| ["--define", definition]);
     cmd!(sh, "rpmbuild --quiet -bb {macros...} rdmatrace.spec").run()?;
