@@ -1,0 +1,116 @@
+//! Reads the slots of every queue into the draft, and frees those of queues that are gone.
+
+mod doubts;
+mod losses;
+mod seed;
+mod slot;
+
+use std::collections::HashMap;
+
+use rdmatrace_common::inline::{CqSlot, QpSlot, Slot, Table};
+use rdmatrace_common::tables::{CHUNK_REQUESTS, Chunk, Identity};
+
+use self::doubts::Doubts;
+pub use self::losses::losses;
+pub use self::seed::{cq_members, seed, seed_cqs};
+pub use self::slot::Reading;
+use self::slot::{cq, qp};
+use super::Kit;
+use super::tracee::Tracee;
+use crate::model::{Counter, Engine, EvdCounter};
+use crate::source::draft::Draft;
+
+/// From here on, a CQ's counters come from the probes under either engine.
+const WAITS: usize = EvdCounter::Waits as usize;
+
+/// Reads every slot in the kernel. Those of the process `gone` are freed, as are those of destroyed queues.
+///
+/// Tells whether a completion was caught half read, which only another reading can tell from one that never will be.
+pub fn all(kit: &Kit, tracees: &mut HashMap<u32, Tracee>, draft: &mut Draft, gone: Option<u32>) -> bool {
+    let (programs, mut doubts) = (&kit.programs, Doubts::default());
+    let in_kernel = if kit.engine == Engine::Probe { EvdCounter::ALL } else { &EvdCounter::ALL[WAITS..] };
+    let free = |identity: &Identity, is_over: bool| {
+        let (key, is_over) = (identity.key(), is_over || gone == Some(identity.key().pid));
+        if is_over && programs.index.get(key) == Some(identity.id.get() as u32) {
+            programs.index.remove(key);
+        }
+        is_over
+    };
+    programs.cqs.retain(|_, slot| {
+        let tracee = tracees.get_mut(&slot.identity.key().pid);
+        !slot.identity.born_ns.is_set()
+            || !free(
+                &slot.identity,
+                tracee.is_none_or(|tracee| cq(&mut tracee.objects, draft, slot, &mut doubts, in_kernel)),
+            )
+    });
+    programs.qps.retain(|id, slot| {
+        let chunk_key = |index: u64| (u64::from(*id) << 32) | (index / CHUNK_REQUESTS);
+        let mut chunk: Option<(u64, Option<Chunk>)> = None;
+        let ring = |index: u64| {
+            chunk.take_if(|(key, _)| *key != chunk_key(index));
+            let (_, chunk) =
+                chunk.get_or_insert_with(|| (chunk_key(index), programs.chunks.get(chunk_key(index))));
+            Some(chunk.as_ref()?[(index % CHUNK_REQUESTS) as usize].get())
+        };
+        let tracee = tracees.get_mut(&slot.identity.key().pid);
+        let is_over = slot.identity.born_ns.is_set()
+            && free(&slot.identity, tracee.is_none_or(|tracee| qp(tracee, draft, slot, &doubts, ring)));
+        if is_over {
+            (0..slot.ring_len.get())
+                .step_by(CHUNK_REQUESTS as usize)
+                .for_each(|index| programs.chunks.remove(chunk_key(index)));
+            programs.globals().shared.ring_requests.fetch_add(slot.ring_len.get().wrapping_neg());
+        }
+        !is_over
+    });
+    for tracee in tracees.values_mut() {
+        doubts.unread.clear();
+        if let Some(wrappers) = tracee.wrappers.take() {
+            wrappers.table().into_iter().for_each(|table| inside(tracee, draft, table, &mut doubts));
+            tracee.wrappers = Some(wrappers);
+        }
+        if tracee.objects.is_blind {
+            doubts::blind(&tracee.objects, draft);
+        }
+        tracee.objects.forget_destroyed();
+    }
+    doubts.apply(draft);
+    doubts.is_unsettled
+}
+
+/// Reads every slot in the `table` that the wrappers inside `tracee` count in.
+fn inside(tracee: &mut Tracee, draft: &mut Draft, table: &Table, doubts: &mut Doubts) {
+    // A slot that is dead and was never born lost a race to be its queue's.
+    fn each<T: Slot>(table: &Table, mut read: impl FnMut(&T) -> bool) {
+        for (id, slot) in T::pool(table).used() {
+            if if slot.identity().born_ns.is_set() { read(slot) } else { slot.identity().dead.is_set() } {
+                table.release(slot);
+                T::pool(table).free(id);
+            }
+        }
+    }
+    each(table, |slot: &CqSlot| cq(&mut tracee.objects, draft, &slot.cq, doubts, &EvdCounter::ALL[..WAITS]));
+    each(table, |slot: &QpSlot| {
+        let ring = |index| Some(table.place(slot, index, false)?.get());
+        let is_over = qp(tracee, draft, &slot.qp, doubts, ring);
+        if is_over {
+            slot.chunks.iter().for_each(|id| table.chunks.free(id.get()));
+            table.shared.ring_requests.fetch_add(slot.qp.ring_len.get().wrapping_neg());
+        }
+        is_over
+    });
+    losses::inside(tracee, table, draft);
+}
+
+/// Frees what the kernel keeps by address and by thread for process `pid`.
+pub fn forget_process(kit: &mut Kit, pid: u32, had_objects: bool) {
+    let programs = &kit.programs;
+    kit.cost.retire(programs, u64::from(pid) << 32 | u64::from(pid));
+    if programs.settings.cookies == 0 {
+        programs.points.retain(|point, _| point.pid != u64::from(pid));
+    }
+    if had_objects {
+        programs.known.retain(|point, _| point.pid != u64::from(pid));
+    }
+}
