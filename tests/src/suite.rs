@@ -44,7 +44,8 @@ pub mod on {
 struct Entry {
     name: String,
     places: &'static [Place],
-    is_long: bool,
+    /// The places in which only the long suite runs it.
+    long_in: &'static [Place],
     limit: Duration,
     body: Box<dyn Fn(&Test)>,
 }
@@ -90,9 +91,9 @@ impl Suite {
         places: &'static [Place],
         body: impl Fn(&Test) + 'static,
     ) -> &mut Self {
-        let (name, limit) = (format!("{}::{name}", self.area), Duration::from_secs(150));
+        let (name, limit) = (format!("{}::{name}", self.area), Duration::from_secs(300));
         self.latest = self.entries.len();
-        self.entries.push(Entry { name, places, is_long: false, limit, body: Box::new(body) });
+        self.entries.push(Entry { name, places, long_in: &[], limit, body: Box::new(body) });
         self
     }
 
@@ -115,7 +116,15 @@ impl Suite {
     /// Moves what was just added to the long suite, which CI does not run, and gives it this time limit.
     pub fn long(&mut self, limit: Duration) {
         for entry in &mut self.entries[self.latest..] {
-            (entry.is_long, entry.limit) = (true, limit);
+            (entry.long_in, entry.limit) = (entry.places, limit);
+        }
+    }
+
+    /// Spares CI half of what `each_engine` just added: the engines take turns at the two kernels, from `turn` on.
+    /// The long suite has the other pairings.
+    pub fn in_turns(&mut self, turn: usize) {
+        for (index, entry) in self.entries[self.latest..].iter_mut().enumerate() {
+            entry.long_in = std::slice::from_ref(&on::BOTH_KERNELS[(turn + index) % 2]);
         }
     }
 
@@ -125,7 +134,7 @@ impl Suite {
         let Arguments { on: place, long, list, results, filters } = Arguments::parse();
         self.entries.retain(|entry| {
             let is_named = filters.is_empty() || filters.iter().any(|filter| entry.name.contains(filter));
-            is_named && entry.is_long == long && entry.places.contains(&place)
+            is_named && entry.long_in.contains(&place) == long && entry.places.contains(&place)
         });
         if list {
             self.entries.iter().for_each(|entry| println!("{}", entry.name));

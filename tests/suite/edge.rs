@@ -31,9 +31,11 @@ pub fn register(suite: &mut Suite) {
                 exact(t, engine, start, case)
             });
         }
-        suite.each_engine(&format!("every_case::{start}"), on::BOTH_KERNELS, move |t, engine| {
-            exact(t, engine, start, CASES);
-        });
+        suite
+            .each_engine(&format!("every_case::{start}"), on::BOTH_KERNELS, move |t, engine| {
+                exact(t, engine, start, CASES);
+            })
+            .in_turns(start as usize);
     }
 }
 

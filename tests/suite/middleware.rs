@@ -52,7 +52,9 @@ fn qperf(t: &Test, engine: Engine) {
     let port = t.port();
     let client = cmd!("qperf 192.0.2.1 -lp {port} -cm1 -t 1 rc_lat quit");
     let (report, [_, client], _) = trace_pair(t, engine.stat(), cmd!("qperf -lp {port}"), &client, port);
-    assert_no_complaint(&report);
+    assert!(list(&report["health"]["gaps"]).is_empty(), "{}", report["health"]);
+    // Its server frees the PD while the QP still uses it, which is rightly a finding.
+    assert!(list(&report["findings"]).iter().all(|finding| finding["evidence"]["call"] == "ibv_dealloc_pd"));
     let server =
         report.rdma_pids().into_iter().find(|pid| *pid != client).expect("the server's child is traced");
     assert_sends_arrive(&report, [client, server], 1);

@@ -8,9 +8,11 @@ use rdmatrace_tests::{
 pub fn register(suite: &mut Suite) {
     for start in Start::BOTH {
         for (version, is_65) in [("system_rdma_core", false), ("rdma_core_65", true)] {
-            suite.each_engine(&format!("{start}::{version}"), on::EVERY_DEVICE, move |t, engine| {
-                exact(t, engine, start, is_65);
-            });
+            suite
+                .each_engine(&format!("{start}::{version}"), on::EVERY_DEVICE, move |t, engine| {
+                    exact(t, engine, start, is_65);
+                })
+                .in_turns(usize::from(is_65));
         }
     }
 }

@@ -13,7 +13,7 @@ pub fn register(suite: &mut Suite) {
     suite.test("each_name_is_moved_by_a_test_or_explained", on::HOST, each_name);
     suite.test("each_port_name_follows_its_file", on::HOST, port_names);
     suite.each_engine("each_operation_is_counted", on::NEW_KERNEL, operations);
-    suite.each_engine("dtestx", on::BOTH_KERNELS, dtestx);
+    suite.each_engine("dtestx", on::BOTH_KERNELS, dtestx).in_turns(1);
 }
 
 /// From Debian's libdapl-dev.

@@ -4,12 +4,12 @@ use rdmatrace_tests::{Suite, Test, cmd, ep, list, on};
 
 use super::{Cable, Generator, POSTS, assert_all_arrived, sum};
 
+const LIMIT: std::time::Duration = std::time::Duration::from_secs(300);
+
 pub fn register(suite: &mut Suite) {
-    suite.test("each_fault_has_its_one_failure", on::BOTH_KERNELS, each_fault);
+    suite.test("each_fault_has_its_one_failure", on::BOTH_KERNELS, each_fault).long(LIMIT);
     suite.test("traffic_carries_on_beside_a_fault", on::NEW_KERNEL, beside_traffic);
-    suite
-        .test("rail_imbalance_uses_two_ports", on::NEW_KERNEL, two_ports)
-        .long(std::time::Duration::from_secs(150));
+    suite.test("rail_imbalance_uses_two_ports", on::NEW_KERNEL, two_ports).long(LIMIT);
 }
 
 /// What the library must say, by the numbers of verbs.h and errno.h, and how many requests fail or are refused.

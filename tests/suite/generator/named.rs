@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rdmatrace_tests::{Cmd, ENGINES, Engine, Place, Report, Suite, Test, cmd, list, on};
+use rdmatrace_tests::{Cmd, Engine, Place, Report, Suite, Test, cmd, list, on};
 use serde_json::Value;
 
 use super::{Cable, Generator};
@@ -12,13 +12,7 @@ const PATIENCE: &str = "--timeout 10m";
 const LONG: Duration = Duration::from_secs(600);
 
 pub fn register(suite: &mut Suite) {
-    // To spare CI, the engines take turns at the kernels. The long suite has the other pairings.
-    let kernels: [&[Place]; 2] = [&[Place::Linux6_12], &[Place::Linux6_1]];
-    for (turn, &engine) in ENGINES.iter().enumerate() {
-        let name = format!("each_fault_is_named::{engine}");
-        suite.test(&name, kernels[turn % 2], move |t| each_fault(t, engine));
-        suite.test(&name, kernels[(turn + 1) % 2], move |t| each_fault(t, engine)).long(LONG);
-    }
+    suite.each_engine("each_fault_is_named", on::BOTH_KERNELS, each_fault).in_turns(0);
     suite.each_engine("a_target_without_rdma_is_named", on::CARD, no_rdma);
     suite.each_engine("rail_imbalance_is_named", on::BOTH_KERNELS, rail_imbalance).long(LONG);
     suite.each_engine("idle_qps_have_no_finding", on::NEW_KERNEL, idle).long(LONG);

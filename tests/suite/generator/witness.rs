@@ -12,8 +12,8 @@ const CASES: u64 = 12;
 const DELAY_MS: u64 = 40;
 
 pub fn register(suite: &mut Suite) {
-    suite.each_engine("the_trace_equals_the_ledger", on::EVERY_DEVICE, trace_equals_ledger);
-    suite.each_engine("latency_agrees_under_a_delay", on::BOTH_KERNELS, latency_agrees);
+    suite.each_engine("the_trace_equals_the_ledger", on::EVERY_DEVICE, trace_equals_ledger).in_turns(1);
+    suite.each_engine("latency_agrees_under_a_delay", on::BOTH_KERNELS, latency_agrees).in_turns(0);
 }
 
 /// Any settings that the device at `place` can run.
