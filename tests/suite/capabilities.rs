@@ -16,7 +16,7 @@ fn suffice_and_are_needed(t: &Test, engine: Engine) {
         let set = needed.iter().filter(|name| **name != left_out).map(|name| format!("+{name}"));
         let set = set.collect::<Vec<_>>().join(",");
         cmd!("setpriv --reuid 65534 --regid 65534 --clear-groups --inh-caps {set} --ambient-caps {set}")
-            .wrapping(&cmd!("{copy} stat --engine {engine}"))
+            .wrapping(&cmd!("{copy} -v stat --engine {engine}"))
     };
 
     let mut target = t.spawn(&cmd!("verbs-edge classic unsignaled 100 10"));

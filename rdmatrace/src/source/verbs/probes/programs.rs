@@ -83,12 +83,13 @@ impl Programs {
                 .map_raw(globals.fd().as_fd().as_raw_fd())?,
             calls_ready: descriptor::watch(calls.fd().as_fd().try_clone_to_owned()?)?,
             calls: Map::RingBuf(calls).try_into()?,
+            // Finding a program by its id takes CAP_SYS_ADMIN, and tracing does not.
             logger: verbose
                 .then(|| {
-                    EbpfLogger::init_from_id(crate::source::bpf::sys::program_id(programs[0].as_fd())?)
-                        .map_err(anyhow::Error::from)
+                    EbpfLogger::init_from_id(crate::source::bpf::sys::program_id(programs[0].as_fd()).ok()?)
+                        .ok()
                 })
-                .transpose()?,
+                .flatten(),
             programs,
         })
     }
