@@ -94,7 +94,8 @@ const CLIENT_CQ: &Counts = &[("cm_events", 2)];
 /// Fails unless the process's counters from the kernel are the sum of `parts`, each so many times, and else zero.
 #[track_caller]
 fn assert_exactly(report: &Report, pid: u32, parts: &[(u64, &Counts)]) {
-    let counters = &report.ia(pid)["counters"];
+    // librdmacm opens every device, so a dump may catch the process with an idle IA on another.
+    let ias = list(&report.process(pid)["ias"]).iter().map(|ia| &ia["counters"]);
     let is_from_kernel = |name: &&str| {
         ["listen", "conn_", "cm_", "async_"].iter().any(|start| name.starts_with(start))
             && *name != "cm_req_fullq_poll"
@@ -102,6 +103,13 @@ fn assert_exactly(report: &Report, pid: u32, parts: &[(u64, &Counts)]) {
     let sum = |name: &str| -> u64 {
         let of = |counts: &Counts| counts.iter().find(|count| count.0 == name).map_or(0, |count| count.1);
         parts.iter().map(|(times, counts)| times * of(counts)).sum()
+    };
+    let has_counts = |counters: &&Value| {
+        let counts = counters.as_object().expect("counters are a map");
+        counts.iter().any(|(name, value)| is_from_kernel(&name.as_str()) && value.as_u64() > Some(0))
+    };
+    let [counters] = ias.filter(has_counts).collect::<Vec<_>>()[..] else {
+        panic!("{pid} has not one IA with counts")
     };
     let names = counters.as_object().expect("counters are a map").keys().map(String::as_str);
     let expected: Vec<_> = names.filter(is_from_kernel).map(|name| (name, sum(name))).collect();
