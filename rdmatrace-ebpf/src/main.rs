@@ -54,10 +54,17 @@ fn enter(registers: &pt_regs) -> Option<()> {
     if function.role == Role::Loader {
         return control::loader(thread, registers.rip);
     }
-    if thread::is_nested(thread, registers.rsp) || (cookie.slot != 0 && !is_as_foreseen(registers, cookie)) {
+    // No function of the data path calls itself, so the last call was left by longjmp, whatever the stack still holds.
+    let is_again = function.role < Role::Open && thread.call.code == function.code();
+    if (!is_again && thread::is_nested(thread, registers.rsp))
+        || (cookie.slot != 0 && !is_as_foreseen(registers, cookie))
+    {
         return None;
     }
-    thread.stack = 0;
+    if thread.stack != 0 {
+        Probe::UNTIMED.add(&maps::GLOBALS.shared.unread_calls, 1);
+        thread.stack = 0;
+    }
     let call = &mut thread.call;
     call.code = function.code();
     call.arguments = [registers.rdi, registers.rsi, registers.rdx, registers.rcx, registers.r8, registers.r9];
