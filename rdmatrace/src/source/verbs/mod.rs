@@ -39,6 +39,13 @@ const CALLS_PER_DRAIN: usize = 50_000;
 const SCAN_SLICE: Duration = Duration::from_millis(2);
 /// The pause between slices, once every context is found.
 const SCAN_PAUSE: Duration = Duration::from_millis(100);
+/// How long a process that executes from a thread, or exits, may be without its main thread.
+const EXEC_TIME: Duration = Duration::from_millis(500);
+
+fn has_exited(pid: u32) -> bool {
+    let stat = procfs::process::Process::new(pid as i32).and_then(|process| process.stat());
+    stat.map_or(true, |stat| stat.state == 'Z' && stat.num_threads == 1)
+}
 
 /// What all tracees share.
 struct Kit {
@@ -93,15 +100,22 @@ impl Tracer {
 
     /// Starts on the running processes `pids`, which are listed already, and never holds them.
     pub fn attach(&mut self, draft: &mut Draft, pids: &[u32]) -> Result<()> {
-        pids.iter().try_for_each(|pid| probes::check_target(*pid))?;
-        for &pid in pids {
-            if let Some(id) = draft.process(pid).filter(|_| !self.tracees.contains_key(&pid)) {
-                let tracee = Tracee::new(&self.kit, id, pid, false).map_err(probes::explain)?;
-                let tracee = self.tracees.entry(pid).or_insert(tracee);
-                // One that exits meanwhile is no error: it gets its report like any other.
-                tracee.attach(&mut self.kit, draft).or_else(|error| {
-                    if tracee.memory.is_gone() { Ok(()) } else { Err(probes::explain(error)) }
-                })?;
+        // One that exits or executes meanwhile is no error: it gets its report like any other.
+        for (pid, id) in pids.iter().filter_map(|pid| Some((*pid, draft.process(*pid)?))) {
+            let began = Instant::now();
+            while !self.tracees.contains_key(&pid) && !has_exited(pid) {
+                let tracee = probes::check_target(pid).and_then(|()| Tracee::new(&self.kit, id, pid, false));
+                match tracee {
+                    Ok(tracee) => _ = self.tracees.insert(pid, tracee),
+                    Err(error) if began.elapsed() > EXEC_TIME => return Err(probes::explain(error)),
+                    Err(_) => std::thread::sleep(EXEC_TIME / 100),
+                }
+            }
+        }
+        for tracee in self.tracees.values_mut() {
+            match tracee.attach(&mut self.kit, draft) {
+                Err(error) if !tracee.memory.is_going() => return Err(probes::explain(error)),
+                attached => tracee.report(draft, attached),
             }
         }
         for tracee in self.tracees.values_mut() {

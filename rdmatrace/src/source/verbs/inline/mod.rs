@@ -59,7 +59,7 @@ pub struct Wrappers {
 }
 
 /// Fails, with the reason, if wrappers cannot be shown to be safe in process `pid`. It leaves the process as it was.
-pub fn check_target(memory: &Memory, is_seized: bool) -> Result<()> {
+pub fn check_target(memory: &mut Memory, is_seized: bool) -> Result<()> {
     let pid = memory.pid;
     let status = std::fs::read_to_string(memory.proc("status"))?;
     let field = |name| super::probes::status_field(&status, name);
@@ -79,7 +79,7 @@ pub fn check_target(memory: &Memory, is_seized: bool) -> Result<()> {
     let filtered = seccomp::filtered_threads(pid)?;
     match filtered.is_empty() {
         true => Ok(()),
-        false => freeze::with_all_stopped(pid, is_seized, |_| {
+        false => freeze::with_all_stopped(memory, is_seized, |_, _| {
             filtered.iter().try_for_each(|tid| seccomp::check(*tid))
         })
         .or_else(|error| refuse(&format!("{error:#}"))),
@@ -114,10 +114,20 @@ impl Wrappers {
         images: &mut Images,
         prepare: impl FnOnce(&Table) + Send,
     ) -> Result<()> {
-        let (due, region) = (std::mem::take(&mut self.due), &mut self.region);
+        let (mut due, region) = (std::mem::take(&mut self.due), &mut self.region);
         let mut room = None;
-        if region.is_none() {
-            memory.refresh()?;
+        // A new context may lie in a mapping of its own.
+        memory.refresh()?;
+        if let Some(region) = region {
+            // A program can open devices faster than it can be stopped. We catch up on those that need nothing by now.
+            let is_needed = |&(address, pointers): &(u64, Pointers)| {
+                !changes(memory, region, address, pointers).is_ok_and(|changes| changes.is_empty())
+            };
+            due.retain(is_needed);
+            if due.is_empty() {
+                return Ok(());
+            }
+        } else {
             check_target(memory, self.is_seized)?;
             match region::reusable(memory) {
                 Some(base) => *region = Some(Region::open(memory, base)?),
@@ -126,7 +136,7 @@ impl Wrappers {
         }
         // A word that holds a provider's function can take its thunk whatever it is a part of, even of an object that
         // was just freed. But nobody may free and reuse it between our look and our write.
-        freeze::with_all_stopped(memory.pid, self.is_seized, |tids| {
+        freeze::with_all_stopped(memory, self.is_seized, |memory, tids| {
             let region = match region {
                 Some(region) => region,
                 none => {

@@ -13,7 +13,7 @@ use gimli::{BaseAddresses, CieOrFde, EhFrame, LittleEndian, UnwindSection};
 use object::read::elf::{ElfFile64, ElfSymbol64};
 use object::{Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol};
 use procfs::process::MemoryMap;
-use rdmatrace_common::functions::{EXPORTS, Function};
+use rdmatrace_common::functions::{EXPORTS, Function, Role};
 
 use super::memory::{Memory, file_name};
 
@@ -32,6 +32,8 @@ pub struct Image {
     file: File,
     /// The watched functions that it defines, by their names.
     pub exports: Vec<(Range<u64>, Function)>,
+    /// Whether libibverbs is a part of it, with no symbol to find its functions by.
+    pub hides_libibverbs: bool,
     /// `__errno_location`, if it defines that.
     pub errno_location: Option<Range<u64>>,
     /// Where its last segment of code ends.
@@ -110,7 +112,10 @@ impl Image {
                 .max()
                 .unwrap_or(u64::MAX))
         })?;
+        let hides_libibverbs =
+            exports.iter().all(|(_, function)| function.role != Role::Open) && parse(&file, has_libibverbs)?;
         Ok(Self {
+            hides_libibverbs,
             id,
             name: name.to_owned(),
             inode,
@@ -147,6 +152,15 @@ impl Image {
         self.file.read_exact_at(&mut code, function.start)?;
         Ok(code)
     }
+}
+
+/// Whether `elf` has one of libibverbs' messages. That is put together here, or rdmatrace itself would have it.
+fn has_libibverbs(elf: &ElfFile64<Endianness>) -> Result<bool> {
+    let message = ["libibverbs", "Warning", "RLIMIT_MEMLOCK"].join(": ");
+    let text = elf.section_by_name(".rodata").map(|section| section.data()).transpose()?.unwrap_or_default();
+    // SAFETY: both are slices, with their lengths.
+    Ok(!unsafe { libc::memmem(text.as_ptr().cast(), text.len(), message.as_ptr().cast(), message.len()) }
+        .is_null())
 }
 
 fn unwound_functions(elf: &ElfFile64<Endianness>) -> Result<Vec<Range<u64>>> {

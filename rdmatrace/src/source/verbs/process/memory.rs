@@ -41,7 +41,7 @@ impl Memory {
     /// Reads the list of mappings anew. Once they are gone the old list stays, for the calls still to be answered.
     pub fn refresh(&mut self) -> Result<(), ProcError> {
         let maps = MemoryMaps::from_file(self.proc("maps"))?.0;
-        if !self.is_gone() {
+        if !maps.is_empty() && !self.is_gone() {
             self.maps = maps;
         }
         Ok(())
@@ -51,6 +51,12 @@ impl Memory {
     pub fn is_gone(&self) -> bool {
         // Address zero is unmapped, which is an error. An address space that is gone has no bytes at all.
         matches!(self.file.read_at(&mut [0], 0), Ok(0))
+    }
+
+    /// Whether it is gone, or has lost its main thread, as it does on the way there.
+    pub fn is_going(&self) -> bool {
+        fs::read_link(self.proc("exe")).is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+            || self.is_gone()
     }
 
     /// Fills `buffer` from `address`.

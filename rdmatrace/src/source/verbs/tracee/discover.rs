@@ -71,6 +71,9 @@ impl Tracee {
         }) {
             let image = kit.images.of(&self.memory, map)?;
             self.hooks.want_exports(&image)?;
+            if image.hides_libibverbs {
+                self.lacks_symbols(draft);
+            }
             if let Some(function) = image.errno_location.as_ref().filter(|_| self.target.errno_offset == 0) {
                 let address = map.address.0.wrapping_add(function.start).wrapping_sub(map.offset);
                 errno_offset = match placement::errno_offset(&image.code(function)?) {
@@ -109,13 +112,20 @@ impl Tracee {
         let (is_finished, lacks_a_context) = (scan.is_finished(), scan.lacks_a_context());
         self.scan_due = Instant::now() + if lacks_a_context { Duration::ZERO } else { SCAN_PAUSE };
         self.scan.take_if(|_| is_finished);
-        contexts.into_iter().try_for_each(|address| self.adopt_context(kit, draft, address).map(drop))?;
-        for (address, qp) in &qps {
-            self.adopt_cqs(kit, draft, qp)?;
-            self.objects.adopt_qp(draft, *address, qp, false);
-            if let Some(words) = self.read_pointers(*address, QP_EX) {
-                self.want(kit, *address, QP_EX, &words)?;
+        // The remains of closed contexts and destroyed QPs may hold anything, which is no reason to give up on the rest.
+        let has_remains = contexts.len() > 1 && contexts.len() > self.memory.device_fds().len();
+        for address in contexts {
+            match self.adopt_context(kit, draft, address) {
+                Err(error) if !has_remains => return Err(error),
+                adopted => self.report(draft, adopted),
             }
+        }
+        for (address, qp) in &qps {
+            let cqs = self.adopt_cqs(kit, draft, qp);
+            self.objects.adopt_qp(draft, *address, qp, false);
+            let words = self.read_pointers(*address, QP_EX);
+            let own = words.map(|words| self.want(kit, *address, QP_EX, &words)).transpose();
+            self.report(draft, cqs.and(own));
         }
         let all_qps = if first && is_finished && !self.counting { &qps[..] } else { &[] };
         if kit.engine == Engine::Probe {
@@ -189,14 +199,18 @@ impl Tracee {
             IaCounter::ALL[..=IaCounter::MrLiveBytes as usize]
                 .iter()
                 .for_each(|counter| ia.counters.set(*counter, None));
-            let detail = format!(
-                "process {} has libibverbs built in without its symbols, so its control calls are not seen",
-                self.memory.pid
-            );
-            draft.world.health.miss("no-symbols", detail);
+            self.lacks_symbols(draft);
         }
         self.want(kit, address, CONTEXT, &words)?;
         Ok(true)
+    }
+
+    fn lacks_symbols(&self, draft: &mut Draft) {
+        let detail = format!(
+            "process {} has libibverbs built in without its symbols, so its control calls are not seen",
+            self.memory.pid
+        );
+        draft.world.health.miss("no-symbols", detail);
     }
 
     pub(super) fn provider(&self, context_words: &[u64]) -> Option<String> {

@@ -99,7 +99,7 @@ impl Tracee {
     pub fn attach(&mut self, kit: &mut Kit, draft: &mut Draft) -> Result<()> {
         if self.wrappers.is_some() {
             self.memory.refresh()?;
-            inline::check_target(&self.memory, false)?;
+            inline::check_target(&mut self.memory, false)?;
         }
         let attached = self.follow_libraries(kit, draft);
         self.counting = true;
