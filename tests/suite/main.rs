@@ -22,6 +22,7 @@ mod refusals;
 mod serve;
 mod sim;
 mod stat;
+mod survival;
 mod targets;
 mod udapl;
 
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
     suite.area("capabilities", capabilities::register);
     suite.area("install", install::register);
     suite.area("leaving", leaving::register);
+    suite.area("survival", survival::register);
     suite.area("passive", passive::register);
     suite.area("sim", sim::register);
     suite.area("findings", findings::register);

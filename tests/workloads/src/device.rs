@@ -15,6 +15,7 @@ const BUFFER_BYTES: usize = 1 << 17;
 pub struct Device {
     pub(crate) context: *mut ibv_context,
     pub(crate) pd: *mut ibv_pd,
+    mr: *mut ibv_mr,
     pub(crate) local_addr: u64,
     pub(crate) remote_addr: u64,
     pub(crate) lkey: u32,
@@ -40,27 +41,54 @@ pub(crate) fn made<T>(object: *mut T, what: &str) -> *mut T {
 impl Device {
     /// Opens the device.
     pub fn open() -> Self {
+        Self::open_named("")
+    }
+
+    /// Opens the first device whose name starts with `name`.
+    pub fn open_named(name: &str) -> Self {
         let buffer = vec![0_u64; BUFFER_BYTES / 8].leak().as_mut_ptr();
-        // SAFETY: each result is checked before it is used, and the buffer is never freed.
+        // SAFETY: each result is checked before it is used, and the buffer lasts until `close`.
         unsafe {
-            let first = *made(ibv_get_device_list(ptr::null_mut()), "the list of RDMA devices");
+            let list = made(ibv_get_device_list(ptr::null_mut()), "the list of RDMA devices");
+            let is_named =
+                |device| CStr::from_ptr(ibv_get_device_name(device)).to_bytes().starts_with(name.as_bytes());
+            let mut devices = (0..).map(|index| *list.add(index));
+            let first = devices.find(|device| device.is_null() || is_named(*device)).unwrap_or_default();
             let context = made(ibv_open_device(made(first, "an RDMA device")), "a context");
             let pd = made(ibv_alloc_pd(context), "a protection domain");
             let mr =
-                *made(ibv_reg_mr(pd, buffer.cast(), BUFFER_BYTES, full_access() as i32), "a memory region");
+                made(ibv_reg_mr(pd, buffer.cast(), BUFFER_BYTES, full_access() as i32), "a memory region");
             let (local_addr, remote_addr) = (buffer as u64, (buffer as usize + BUFFER_BYTES / 2) as u64);
             let is_soft_roce = CStr::from_ptr(ibv_get_device_name(first)).to_bytes().starts_with(b"rxe");
+            ibv_free_device_list(list);
             Self {
                 context,
                 pd,
                 is_soft_roce,
                 local_addr,
                 remote_addr,
-                lkey: mr.lkey,
-                rkey: mr.rkey,
+                mr,
+                lkey: (*mr).lkey,
+                rkey: (*mr).rkey,
                 drain_by_hand: None,
             }
         }
+    }
+
+    /// Closes the device, whose queues must have been destroyed. No copy of it may be used again.
+    pub fn close(self) {
+        // SAFETY: the objects are alive, and the buffer is the one that `open_named` leaked.
+        unsafe {
+            let buffer = ptr::slice_from_raw_parts_mut((*self.mr).addr.cast::<u64>(), BUFFER_BYTES / 8);
+            let failed = [ibv_dereg_mr(self.mr), ibv_dealloc_pd(self.pd), ibv_close_device(self.context)];
+            assert_eq!(failed, [0; 3], "cannot close the device");
+            drop(Box::from_raw(buffer));
+        }
+    }
+
+    /// The device, with requests that name `address` as their local memory. Only the stand-in card takes those.
+    pub fn with_payload_at(self, address: u64) -> Self {
+        Self { local_addr: address, ..self }
     }
 
     /// Opens the device for a single thread. On the stand-in card, each post then does the card's work too.

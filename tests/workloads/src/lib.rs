@@ -6,11 +6,15 @@
 mod control;
 mod device;
 mod queues;
+mod sandbox;
+mod sleep;
 
 use std::io;
 
 pub use device::{Device, QpShape};
 pub use queues::{Api, Cq, Op, Qp, Request};
+pub use sandbox::Filter;
+pub use sleep::Sleep;
 
 /// Prints `ready`, then waits for a line, or for the end, of standard input: the time to attach.
 pub fn wait_for_go() {

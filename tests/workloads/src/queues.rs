@@ -97,6 +97,12 @@ impl Cq {
         }
     }
 
+    /// Destroys it. No copy may be used again.
+    pub fn destroy(self) {
+        // SAFETY: the CQ is alive.
+        assert_eq!(unsafe { ibv_destroy_cq(self.raw) }, 0, "cannot destroy the CQ");
+    }
+
     /// Asks for an event at the next completion.
     pub fn arm(self) {
         // SAFETY: the CQ is alive.
@@ -134,6 +140,25 @@ impl Qp {
     pub fn destroy(self) {
         // SAFETY: the QP is alive, and this was its only handle.
         assert_eq!(unsafe { ibv_destroy_qp(self.raw) }, 0, "cannot destroy the QP");
+    }
+
+    /// The device that it is on.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The words of this extended QP, of its send CQ and of its context.
+    pub fn images(&self) -> [Vec<u64>; 3] {
+        fn words<T>(object: *const T) -> Vec<u64> {
+            // SAFETY: the objects are alive, and are at least as long as their public parts.
+            unsafe { std::slice::from_raw_parts(object.cast(), size_of::<T>() / 8) }.to_vec()
+        }
+        let context = self.device.context.wrapping_byte_sub(mem::offset_of!(verbs_context, context));
+        [
+            words::<ibv_qp_ex>(self.raw.cast()),
+            words::<ibv_cq_ex>(self.send_cq.raw.cast()),
+            words::<verbs_context>(context.cast()),
+        ]
     }
 
     /// An unsignaled request with one SGE for each of `lengths`.

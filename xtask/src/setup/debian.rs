@@ -44,6 +44,9 @@ pub const TESTS: &[Package] = &[
     ("libdapl-dev", "/usr/include/dat2/dat_ib_extensions.h"),
     ("libfabric-bin", "fi_pingpong"),
     ("qperf", "qperf"),
+    ("g++", "g++"),
+    ("golang-go", "go"),
+    ("python3-pyverbs", "/usr/share/doc/rdma-core/tests"),
 ];
 
 /// The programs that the benchmarks run.
