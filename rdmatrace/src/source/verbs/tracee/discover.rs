@@ -97,6 +97,8 @@ impl Tracee {
     }
 
     pub(super) fn begin_scan(&mut self, kit: &mut Kit, draft: &mut Draft) -> Result<()> {
+        // The process has run on while the probes went in.
+        self.memory.refresh()?;
         self.scan = Scan::begin(&self.memory);
         self.advance_scan(kit, draft, FIRST_SCAN, true)
     }
@@ -185,7 +187,7 @@ impl Tracee {
         if self.objects.contexts.contains_key(&address) {
             return Ok(true);
         }
-        if !self.memory.is_private(address) {
+        if scan::context_fd(&self.memory, address).is_none() {
             self.memory.refresh()?;
         }
         let name = self.memory.device_name(address);
@@ -194,7 +196,12 @@ impl Tracee {
         else {
             return Ok(false);
         };
-        let ia = self.objects.open(draft, address, &control::device_name(&name), self.provider(&words), true);
+        let provider = self.provider(&words);
+        // One that is still being opened has libibverbs' stubs. Its first control call brings us back here.
+        if provider.as_ref().is_some_and(|name| name.starts_with("libibverbs")) {
+            return Ok(false);
+        }
+        let ia = self.objects.open(draft, address, &control::device_name(&name), provider, true);
         if let Some(ia) = edit(&mut draft.world.ias, ia).filter(|_| !self.hooks.has(Role::Open)) {
             IaCounter::ALL[..=IaCounter::MrLiveBytes as usize]
                 .iter()

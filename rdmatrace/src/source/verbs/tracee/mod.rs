@@ -146,7 +146,6 @@ impl Tracee {
             && self.scan.is_none()
             && self.memory.device_fds().len() > self.objects.contexts.len()
         {
-            self.memory.refresh()?;
             self.begin_scan(kit, draft)?;
         }
         Ok(false)
