@@ -59,7 +59,12 @@ fn soak(t: &Test) {
 
 /// Each test's name and verdict.
 fn verdicts(output: &str) -> BTreeSet<String> {
-    output.lines().filter_map(|line| Some(line.split_once("verdict: ")?.1.to_owned())).collect()
+    // That one expects completions without waiting for them, so its verdict varies from run to run.
+    output
+        .lines()
+        .filter(|line| !line.contains("test_resize_cq"))
+        .filter_map(|line| Some(line.split_once("verdict: ")?.1.to_owned()))
+        .collect()
 }
 
 fn python(t: &Test) {

@@ -23,6 +23,7 @@ use self::probes::Linker;
 use self::probes::cost::Cost;
 use self::probes::programs::Programs;
 use self::process::image::Images;
+use self::process::memory::Memory;
 use self::tracee::Tracee;
 use super::draft::{Draft, monotonic_ns};
 use super::ports::gids::Gids;
@@ -45,6 +46,14 @@ const EXEC_TIME: Duration = Duration::from_millis(500);
 fn has_exited(pid: u32) -> bool {
     let stat = procfs::process::Process::new(pid as i32).and_then(|process| process.stat());
     stat.map_or(true, |stat| stat.state == 'Z' && stat.num_threads == 1)
+}
+
+/// An exec makes our calls fail a little before it shows in any other way.
+fn is_soon_going(memory: &Memory) -> bool {
+    (0..100).any(|_| {
+        std::thread::sleep(EXEC_TIME / 100);
+        memory.is_going()
+    })
 }
 
 /// What all tracees share.
@@ -114,7 +123,7 @@ impl Tracer {
         }
         for tracee in self.tracees.values_mut() {
             match tracee.attach(&mut self.kit, draft) {
-                Err(error) if !tracee.memory.is_going() => return Err(probes::explain(error)),
+                Err(error) if !is_soon_going(&tracee.memory) => return Err(probes::explain(error)),
                 attached => tracee.report(draft, attached),
             }
         }
