@@ -79,7 +79,9 @@ fn has_exited(pid: u32, tid: u32) -> bool {
 fn stop_all(memory: &Memory, is_seized: bool) -> Result<Vec<u32>> {
     let (pid, mut seen, mut stopped) = (memory.pid, Vec::new(), Vec::new());
     // After an exec, the process's id is that of a thread which we may never have asked to stop.
-    let is_over = |tid: &u32| has_exited(pid, *tid) || memory.is_gone();
+    // One that we did seize must still be waited for, or its interrupted call would fail.
+    let is_ours = |tid: &u32| ptrace::interrupt(Pid::from_raw(*tid as i32)).is_ok();
+    let is_over = |tid: &u32| has_exited(pid, *tid) || (memory.is_gone() && !is_ours(tid));
     loop {
         // A thread that was still running may have started another.
         let new: Vec<u32> = threads(pid)?.into_iter().filter(|tid| !seen.contains(tid)).collect();
