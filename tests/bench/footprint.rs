@@ -44,6 +44,8 @@ fn measure(t: &Test, engine: Engine, qps: u32, heap_gib: u32) {
     tracer.signal(rdmatrace_tests::Signal::SIGINT);
     let output = tracer.wait().success().stdout;
     let (attach_ms, detach_ms) = (attach.as_millis(), began.elapsed().as_millis());
+    target.signal(rdmatrace_tests::Signal::SIGKILL);
+    target.wait();
     assert!(output.contains("Health: no verbs call was missed"));
     println!(
         "{engine:8}{qps:>7}{heap_gib:>10}{attach_ms:>11}{detach_ms:>11}{:>11.2}{:>8}",
