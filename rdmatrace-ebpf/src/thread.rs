@@ -74,8 +74,8 @@ pub fn is_nested(thread: &Thread, stack: u64) -> bool {
 /// The word at `offset` in the thread's `task_struct`, unless the offset is unknown.
 #[inline(always)]
 fn task_word(offset: u64) -> Option<u64> {
-    // SAFETY: the helper checks the address.
     (offset != 0)
+        // SAFETY: the helper checks the address.
         .then(|| unsafe { bpf_probe_read_kernel((bpf_get_current_task() + offset) as *const u64) }.ok())?
 }
 
