@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rdmatrace_tests::{Cmd, ENGINES, Suite, Test, cmd, on};
 
-use super::{busy, descriptors, numbers_after, proc_text, status_kb, unharmed, writes_in};
+use super::{descriptors, numbers_after, parked, proc_text, status_kb, unharmed, writes_in};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
@@ -34,8 +34,10 @@ fn gauges(tracer: u32, target: u32) -> [(&'static str, u64, u64); 7] {
 fn soak(t: &Test) {
     let runs: Vec<_> = (ENGINES.iter())
         .map(|engine| {
-            let target = busy(t, "churn reopen fork spawn --pause 2000");
-            (engine, t.attach(engine.stat(), &[target.pid()]), target)
+            let mut target = parked(t, &cmd!("verbs-busy churn reopen fork spawn --pause 2000"));
+            let tracer = t.attach(engine.stat(), &[target.pid()]);
+            target.tell("go");
+            (engine, tracer, target)
         })
         .collect();
     let history: Vec<Vec<_>> = (1..=20)
@@ -51,9 +53,16 @@ fn soak(t: &Test) {
         for ((name, early, noise), (_, late, _)) in history[9][index].into_iter().zip(history[19][index]) {
             assert!(late <= early + noise, "under {engine}, {name} grew from {early} to {late}");
         }
-        let (writes, counted) = (unharmed(target), writes_in(&tracer.finish()).unwrap());
-        // One writer of the four uses a device as soon as it is open, which can be before the wrappers are in.
-        assert!((writes * 3 / 4..=writes).contains(&counted), "{engine} counted {counted} of {writes}");
+        let output = target.output.clone();
+        let (writes, report) = (unharmed(target), tracer.finish());
+        let text = output.stdout();
+        let fresh: u64 =
+            text.lines().find_map(|line| line.strip_suffix(" on fresh devices")?.parse().ok()).unwrap();
+        // A process given by pid can use a device before the wrappers are in it. Nothing else may be missed.
+        let may_miss = if report["health"]["complete"] == true { 0 } else { fresh };
+        let counted = writes_in(&report).unwrap();
+        println!("{engine} counted {counted} of {writes}, of which {fresh} were on fresh devices");
+        assert!((writes - may_miss..=writes).contains(&counted));
     }
 }
 

@@ -54,6 +54,8 @@ static IS_OVER: AtomicBool = AtomicBool::new(false);
 /// The kernel starts no thread during an exec, so the two take turns.
 static TURN: Mutex<()> = Mutex::new(());
 static WRITES: AtomicU64 = AtomicU64::new(0);
+/// Those of them that were on a device that was just opened.
+static FRESH_WRITES: AtomicU64 = AtomicU64::new(0);
 
 fn is_over() -> bool {
     IS_OVER.load(Ordering::Relaxed)
@@ -95,6 +97,7 @@ fn indulge(habit: Habit, own: &Qp, api: Api) {
         Habit::Reopen => {
             let device = Device::open();
             write_on_brief_qp(&device, api);
+            FRESH_WRITES.fetch_add(1, Ordering::Relaxed);
             device.close();
         }
         Habit::Fork => poll_in_child(own),
@@ -159,5 +162,6 @@ fn main() {
         drop(turn);
         sleep.until(is_over);
     });
+    println!("{} on fresh devices", FRESH_WRITES.load(Ordering::Relaxed));
     println!("{}", serde_json::json!({ "writes": WRITES.load(Ordering::Relaxed) }));
 }
