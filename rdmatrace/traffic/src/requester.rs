@@ -18,7 +18,7 @@ use crate::stage::Seat;
 use crate::stream::{Script, Stream};
 use crate::verbs::{Completion, Completions, Cq, Direction, Status};
 use crate::wire::Wire;
-use crate::workload::Transport;
+use crate::workload::{Op, Transport};
 
 /// Posts between two polls, at most.
 const POSTS_PER_TURN: u32 = 128;
@@ -118,6 +118,7 @@ impl Requester<'_> {
     fn drive(&mut self, job: &Job, seat: &Seat) -> Result<()> {
         let mut room = Completions::default();
         let mut idler = Idler::new(self.script.workload.events, job.lane.paced);
+        let has_arrivals = self.script.workload.uses(Op::arrives);
         let start_ns = clock::now_ns();
         let (mut is_stopping, mut turns, mut chores_ns, mut progressed_ns) =
             (false, 0u32, start_ns, start_ns);
@@ -130,7 +131,7 @@ impl Requester<'_> {
                 self.wind_down()?;
             }
             // In this order, a responder in this thread has its buffers back before their sends are followed by more.
-            let busy = self.reap(&mut room)? | self.peer.progress()? | self.post()?;
+            let busy = self.reap(&mut room)? | (has_arrivals && self.peer.progress()?) | self.post()?;
             turns = turns.wrapping_add(1);
             let looks = if busy {
                 idler.reset();

@@ -332,7 +332,7 @@ impl Dice {
     }
 
     /// The next request. What is fixed costs no random number.
-    #[inline]
+    #[inline(always)]
     pub fn roll(&self, rng: &mut Rng) -> Draw {
         let op = pick(&self.ops, rng);
         if op.is_atomic() {
