@@ -18,7 +18,7 @@ fn expected(name: &str) -> (&'static str, u64) {
         "peer-unreachable" | "peer-lost" => ("(status 12), then 3 flushed", 1),
         "receiver-not-ready-exhausted" => ("(status 13)", 1),
         "receiver-not-ready-stall" | "stalled-silent-peer" => ("no completion", 0),
-        "receiver-not-ready-crawl" => ("4 succeeded", 0),
+        "receiver-not-ready-crawl" => ("8 succeeded", 0),
         "stalled-unpolled" => ("no poll", 0),
         "send-queue-full" | "too-many-sges" | "inline-too-long" => ("(os error ", 1),
         "remote-access-right" | "remote-access-overrun" | "remote-access-rkey" => ("(status 10)", 1),

@@ -39,6 +39,8 @@ struct Watch {
 pub struct Stalls {
     watches: BTreeMap<Id, Watch>,
     crawls: BTreeMap<Id, u64>,
+    /// Slow sends that no RNR NAK accounts for yet, since a port's reading may lag: since when, and how many.
+    unexplained: BTreeMap<Id, (u64, u64)>,
     /// For each port: when it was last told to wait, and how often in that frame.
     naks: BTreeMap<Id, (u64, u64)>,
 }
@@ -70,14 +72,14 @@ impl Stalls {
             let naks = gained(port.gain(PortMetric::SqRnr), before).filter(|naks| *naks > 0);
             self.naks.extend(naks.map(|naks| (port.id, (now_ns, naks))));
         }
-        self.naks.retain(|_, (time_ns, _)| now_ns.saturating_sub(*time_ns) <= RNR_RECENT_NS);
+        for recent in [&mut self.naks, &mut self.unexplained] {
+            recent.retain(|_, (time_ns, _)| now_ns.saturating_sub(*time_ns) <= RNR_RECENT_NS);
+        }
         for activity in &scene.changed.activity {
             if activity.waiting.is_some() || !self.watches.is_empty() {
                 self.follow(scene, book, activity);
             }
-            if !self.naks.is_empty() {
-                self.crawl(scene, book, activity);
-            }
+            self.crawl(scene, book, activity);
         }
         let mut watches = std::mem::take(&mut self.watches);
         watches.retain(|id, watch| {
@@ -174,13 +176,16 @@ impl Stalls {
         let slow = Some(slow_sends(activity)).filter(|slow| *slow > 0)?;
         let before = scene.previous.activity.get(&activity.id).map_or(0, |it| slow_sends(it));
         let (new, qp) = (slow.checked_sub(before).filter(|new| *new > 0)?, scene.qp(activity.id)?);
+        let (_, unexplained) = self.unexplained.entry(activity.id).or_insert((scene.now_ns(), 0));
+        *unexplained = unexplained.saturating_add(new);
         let (_, naks) = self.naks.get(&scene.port_of(qp.ep)?.id)?;
         let peer = scene.peer(qp.ep, scene.now_ns());
         // The port's count is everybody's, so it must at least be enough to account for the delay.
         let delay_ns = peer.unwrap_or(qp).ep.settings.rnr_delay_ns();
         delay_ns.is_none_or(|delay_ns| delay_ns.saturating_mul(*naks) >= CRAWL_NS).then_some(())?;
+        let (_, explained) = self.unexplained.remove(&activity.id)?;
         let count = self.crawls.entry(activity.id).or_default();
-        *count = count.saturating_add(new);
+        *count = count.saturating_add(explained);
         let (count, sends) = (*count, activity.latency.as_ref()?.get(&Timed::Send)?);
         (count >= CRAWLING_SENDS).then_some(())?;
         book.write(scene.world, Kind::ReceiverNotReady.on(activity.id).about("crawl"), sends.last_ns, || {

@@ -23,7 +23,7 @@ const BRISK_RNR_TIMER: u8 = 20;
 const FOLLOWERS: u64 = 3;
 const OVERSHOOT_BYTES: usize = 64;
 const STALL_TIME: Duration = Duration::from_secs(4);
-const CRAWLING_SENDS: u32 = 4;
+const CRAWLING_SENDS: u32 = 8;
 const RECEIVE_DELAY: Duration = Duration::from_millis(200);
 /// More than any provider rounds the queue up to.
 const MAX_POSTS_TO_FILL: u32 = 4096;

@@ -220,6 +220,14 @@ fn slow_sends_crawl_only_where_rnr_accounts_for_them() {
     };
     slow(0, true, 3).finds("receiver-not-ready", &["warning", "0 (655 ms)"]);
     [slow(0, true, 2), slow(0, false, 9), slow(1, true, 9)].iter_mut().for_each(|lab| _ = lab.quiet());
+
+    // The port's reading comes two sends late.
+    let mut late = slow(0, false, 2);
+    late.repeat(1, |lab| {
+        lab.complete(Timed::Send, 655 * MS);
+        lab.get_naks();
+    });
+    late.finds("receiver-not-ready", &["3 sends"]);
 }
 
 #[test]
