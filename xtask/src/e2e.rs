@@ -12,27 +12,15 @@ use crate::tally::Tally;
 use crate::vm::{Job, Kernel};
 use crate::{dist, paths};
 
-/// Where tests run.
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Place {
-    /// This machine as it is
-    Host,
-    /// This machine, with libmlx5 over the stand-in card
-    Card,
-    /// The virtual machine on Linux 6.1
-    #[value(name = "6.1")]
-    Linux6_1,
-    /// The virtual machine on Linux 6.12
-    #[value(name = "6.12")]
-    Linux6_12,
-}
+/// The suite's names for its places. The last two are those of the kernels that the virtual machine boots.
+const PLACES: [&str; 4] = ["host", "card", "6.1", "6.12"];
 
 /// Which tests to run.
 #[derive(Args, Default)]
 pub struct Selection {
     /// Only in these places [default: all]
-    #[arg(long, value_name = "PLACE", value_delimiter = ',')]
-    pub on: Vec<Place>,
+    #[arg(long, value_name = "PLACE", value_delimiter = ',', value_parser = PLACES)]
+    pub on: Vec<String>,
     /// The long tests, in place of the usual ones
     #[arg(long)]
     pub long: bool,
@@ -49,15 +37,16 @@ const VM_SECONDS_PER_TEST: u64 = 200;
 impl Selection {
     /// Runs them with the binaries that are in target/release. A place with no such test is not set up.
     pub fn run(&self, sh: &Shell, tally: &mut Tally) -> Result<()> {
-        for &place in if self.on.is_empty() { Place::value_variants() } else { &self.on } {
-            let label = place.to_possible_value().expect("no place is hidden").get_name().to_owned();
-            let mut arguments = vec!["--on".to_owned(), label.clone()];
+        for place in
+            PLACES.into_iter().filter(|place| self.on.is_empty() || self.on.iter().any(|on| on == place))
+        {
+            let mut arguments = vec!["--on".to_owned(), place.to_owned()];
             arguments.extend(self.long.then(|| "--long".to_owned()));
             arguments.extend_from_slice(&self.filters);
             let (suite, listing) = (paths::release().join("e2e"), &arguments);
             let names = cmd!(sh, "{suite} --list {listing...}").read()?;
             if self.list {
-                names.lines().for_each(|name| println!("{label:5} {name}"));
+                names.lines().for_each(|name| println!("{place:5} {name}"));
             } else if !names.is_empty() {
                 // Built here, because the tests run as root.
                 if names.lines().any(|name| name.starts_with("install::from_the_")) {
@@ -67,11 +56,11 @@ impl Selection {
                     dist::install_from_git(sh)?;
                 }
                 let count = names.lines().count();
-                println!("\n{count} end-to-end tests on {label}");
+                println!("\n{count} end-to-end tests on {place}");
                 let results = self.run_in(sh, place, arguments, count)?;
                 for name in names.lines() {
                     let passed = results.lines().any(|line| line.strip_prefix("ok ") == Some(name));
-                    tally.record(&format!("{name} on {label}"), passed);
+                    tally.record(&format!("{name} on {place}"), passed);
                 }
             }
         }
@@ -79,18 +68,13 @@ impl Selection {
     }
 
     /// The suite's results file. A test that a crash or a hang kept from running is absent from it.
-    fn run_in(&self, sh: &Shell, place: Place, arguments: Vec<String>, count: usize) -> Result<String> {
+    fn run_in(&self, sh: &Shell, place: &str, arguments: Vec<String>, count: usize) -> Result<String> {
         debian::install(sh, &[debian::PROVIDERS, debian::TESTS])?;
         let out = sh.create_temp_dir()?;
         let results = out.path().join("results");
         let mut command = harness_environment(sh)?;
         command.extend(["e2e".to_owned()].into_iter().chain(arguments).chain(["--results".to_owned()]));
-        let kernel = match place {
-            Place::Host | Place::Card => None,
-            Place::Linux6_1 => Some(Kernel::V6_1),
-            Place::Linux6_12 => Some(Kernel::V6_12),
-        };
-        if let Some(kernel) = kernel {
+        if let Ok(kernel) = Kernel::from_str(place, false) {
             command.push("/run/out/results".into());
             let timeout = (!self.long).then_some(VM_SECONDS_PER_TEST * count as u64);
             let job = Job { kernel, out: Some(out.path().into()), timeout, no_terminal: true, command };
@@ -98,7 +82,7 @@ impl Selection {
                 eprintln!("\nxtask: {error:#}");
             }
         } else {
-            let launcher = if matches!(place, Place::Card) { on_card(sh)? } else { natively(sh)? };
+            let launcher = if place == "card" { on_card(sh)? } else { natively(sh)? };
             Command::from(launcher.args(command).arg(&results)).status()?;
         }
         Ok(sh.read_file(results).unwrap_or_default())
