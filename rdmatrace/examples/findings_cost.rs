@@ -30,7 +30,7 @@ const CASES: [(&str, Harm); 4] = [
         activity.trouble = Some(Box::new(Trouble { first_error, ..Trouble::default() }));
     }),
     ("all stall at once", |activity, _| {
-        activity.waiting = Some(Request { posted_ns: ONSET * busy::SECOND_NS, ..Request::default() });
+        activity.waiting = Some(Request { posted_ns: ONSET * SECOND_NS, ..Request::default() });
     }),
     ("all retry a full queue", |activity, posted_ns| {
         let refusal = Refusal {

@@ -2,14 +2,14 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::command;
-use crate::model::{Engine, Severity};
+use crate::model::{Engine, Origin, Severity};
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 const LONGEST_TIME: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
@@ -121,6 +121,38 @@ fn parse_interval(text: &str) -> Result<Duration, String> {
     Some(parse_time(text)?)
         .filter(|interval| *interval >= SHORTEST_INTERVAL)
         .ok_or_else(|| format!("the shortest interval is {SHORTEST_INTERVAL:?}"))
+}
+
+/// A moment of a run, as the user gave it, in nanoseconds.
+#[derive(Clone, Copy, Debug)]
+pub enum Moment {
+    SinceStart(u64),
+    Unix(u64),
+}
+
+impl Moment {
+    /// Reads a length of time, or a date and time in UTC.
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        let unix = || humantime::parse_rfc3339_weak(text).ok()?.duration_since(UNIX_EPOCH).ok();
+        match parse_time(text) {
+            Ok(time) => Some(Self::SinceStart(time.as_nanos() as u64)),
+            Err(_) => unix().and_then(|time| time.as_nanos().try_into().ok()).map(Self::Unix),
+        }
+        .ok_or("expected a time since counting began, such as 90s or 5m, or one in UTC, such as 2027-01-02T03:04:05Z")
+    }
+
+    /// The time since `origin` began counting; none if that was later.
+    pub fn in_run(self, origin: &Origin) -> Option<u64> {
+        match self {
+            Self::SinceStart(time_ns) => Some(time_ns),
+            Self::Unix(time_ns) => time_ns.checked_sub(origin.started_unix_ns),
+        }
+    }
+}
+
+/// The error for a command line that clap's own rules cannot refuse. It exits with status 2.
+pub fn usage(message: &str) -> anyhow::Error {
+    Cli::command().error(ErrorKind::ArgumentConflict, message).into()
 }
 
 #[cfg(test)]

@@ -17,7 +17,6 @@ pub const PROCESS: Id = Id(1);
 pub const IA: Id = Id(2);
 const CQ: Id = Id(3);
 pub const PORT: Id = Id(4);
-const SECOND_NS: u64 = 1_000_000_000;
 const MESSAGE_BYTES: u64 = 4096;
 
 /// A process with some RC QPs, numbered from 256, which a test moves on a second at a time.

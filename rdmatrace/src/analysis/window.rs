@@ -140,8 +140,7 @@ fn ep_report(state: &State, ep: &Arc<Ep>) -> EpReport {
             .filter_map(|(kind, now)| Some((*kind, latency(now, earlier(kind), state.baseline.time_ns)?)))
             .collect()
     };
-    let exited = || state.world.processes.get(&state.world.ias.get(&ep.ia)?.process)?.exited_ns;
-    let until_ns = ep.life.destroyed_ns.or_else(exited).unwrap_or(state.world.time_ns);
+    let until_ns = state.world.gone_ns(ep).unwrap_or(state.world.time_ns);
     EpReport {
         ep: Arc::clone(ep),
         counters,

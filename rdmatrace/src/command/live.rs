@@ -6,11 +6,10 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::CommandFactory;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::analysis::State;
-use crate::cli::{Cli, LiveArgs};
+use crate::cli::{LiveArgs, usage};
 use crate::model::{Engine, Frame, Report, Severity};
 use crate::source::sampler::{Launched, Plan, Sampler, Target};
 use crate::source::{caller, launch};
@@ -56,11 +55,6 @@ impl Ending {
             );
         }
     }
-}
-
-/// The error for a command line that clap's own rules cannot refuse. It exits with status 2.
-pub fn usage(message: &str) -> anyhow::Error {
-    Cli::command().error(clap::error::ErrorKind::ArgumentConflict, message).into()
 }
 
 /// Whether `report` has a finding at least as grave as `fail_on`, as the exit status for that.

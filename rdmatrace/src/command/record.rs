@@ -10,8 +10,8 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::live::{Run, Step, usage};
-use crate::cli::LiveArgs;
+use super::live::{Run, Step};
+use crate::cli::{LiveArgs, usage};
 use crate::output::{self, Format, Pattern};
 use crate::recording::{Destination, Rotation, Writer};
 

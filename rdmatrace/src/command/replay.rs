@@ -10,9 +10,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep_until};
 
 use super::dashboard::{export, has_terminal};
-use super::live::usage;
-use super::report::{Moment, own_up};
-use crate::model::Report;
+use super::report::own_up;
+use crate::cli::{Moment, usage};
+use crate::model::{Report, SECOND_NS};
 use crate::output::{human, text};
 use crate::recording::{self, Player};
 use crate::tui::keys::Action::Feed;
@@ -20,7 +20,6 @@ use crate::tui::keys::Binding;
 use crate::tui::keys::KeyCode::Char;
 use crate::tui::{Dashboard, Options, Request};
 
-const SECOND_NS: u64 = 1_000_000_000;
 /// The longest that frames are taken in without a look at the keys, and the least time between two reports.
 const SLICE: Duration = Duration::from_millis(50);
 const SPEEDS: std::ops::RangeInclusive<f64> = 1.0 / 64.0..=4096.0;

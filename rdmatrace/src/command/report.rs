@@ -3,15 +3,14 @@
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::UNIX_EPOCH;
 
 use anyhow::{Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::live::{failure_status, usage};
+use super::live::failure_status;
 use crate::analysis::{State, fleet};
-use crate::cli::parse_time;
-use crate::model::{Frame, Origin, Report, Severity};
+use crate::cli::{Moment, usage};
+use crate::model::{Frame, Report, Severity};
 use crate::output::human::{self, plain};
 use crate::output::perfetto::Trace;
 use crate::output::{self, Format, Pattern};
@@ -70,33 +69,6 @@ impl clap::ValueEnum for Form {
     }
 }
 
-/// A moment of a run, as the user gave it, in nanoseconds.
-#[derive(Clone, Copy, Debug)]
-pub enum Moment {
-    SinceStart(u64),
-    Unix(u64),
-}
-
-impl Moment {
-    /// Reads a length of time, or a date and time in UTC.
-    pub fn parse(text: &str) -> Result<Self, &'static str> {
-        let unix = || humantime::parse_rfc3339_weak(text).ok()?.duration_since(UNIX_EPOCH).ok();
-        match parse_time(text) {
-            Ok(time) => Some(Self::SinceStart(time.as_nanos() as u64)),
-            Err(_) => unix().and_then(|time| time.as_nanos().try_into().ok()).map(Self::Unix),
-        }
-        .ok_or("expected a time since counting began, such as 90s or 5m, or one in UTC, such as 2027-01-02T03:04:05Z")
-    }
-
-    /// The time since `origin` began counting; none if that was later.
-    pub fn in_run(self, origin: &Origin) -> Option<u64> {
-        match self {
-            Self::SinceStart(time_ns) => Some(time_ns),
-            Self::Unix(time_ns) => time_ns.checked_sub(origin.started_unix_ns),
-        }
-    }
-}
-
 /// Steps through the range that `args` asks for, showing `visit` each frame in it. Gives none if no frame is.
 fn read(
     reader: &mut Reader,
@@ -130,9 +102,7 @@ fn read(
     if has_frames {
         return Ok(Ok(state));
     }
-    let began = humantime::format_rfc3339_seconds(
-        UNIX_EPOCH + std::time::Duration::from_nanos(state.origin.started_unix_ns),
-    );
+    let began = human::utc(state.origin.started_unix_ns);
     Ok(Err(format!(
         "{:?} has no frame between --from and --to: counting began at {began}, and its frame nearest to them is at {}",
         reader.path(),

@@ -132,6 +132,18 @@ pub struct EpActivity {
     pub trouble: Option<Box<Trouble>>,
 }
 
+impl EpActivity {
+    /// When its latest timed request completed.
+    pub fn last_success_ns(&self) -> Option<u64> {
+        self.latency.as_ref()?.values().map(|latency| latency.last_ns).max()
+    }
+
+    /// Its first completion with an error other than a flush.
+    pub fn first_error(&self) -> Option<Failure> {
+        self.trouble.as_ref()?.first_error
+    }
+}
+
 /// Packets sent and received since counting began.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Packets {

@@ -151,6 +151,16 @@ impl World {
         self.ias.get(&parent.or_else(|| self.srqs.get(&id).map(|srq| srq.ia)).unwrap_or(id)).map(Arc::as_ref)
     }
 
+    /// The process that is, or that has, the object `id`.
+    pub fn process_of(&self, id: Id) -> Option<&Process> {
+        self.processes.get(&self.ia_of(id).map_or(id, |ia| ia.process)).map(Arc::as_ref)
+    }
+
+    /// When `ep` was destroyed, or its process exited.
+    pub fn gone_ns(&self, ep: &Ep) -> Option<u64> {
+        ep.life.destroyed_ns.or_else(|| self.processes.get(&self.ias.get(&ep.ia)?.process)?.exited_ns)
+    }
+
     /// Names the object `id` of any kind, with its process and device.
     pub fn subject(&self, id: Id) -> Subject {
         let ep = self.eps.get(&id);
@@ -158,7 +168,7 @@ impl World {
         let port = self.ports.get(&id);
         Subject {
             host: None,
-            pid: self.processes.get(&ia.map_or(id, |ia| ia.process)).and_then(|process| process.pid),
+            pid: self.process_of(id).and_then(|process| process.pid),
             device: ia.map(|ia| ia.device.clone()).or_else(|| port.map(|port| port.device.clone())),
             port: port.map(|port| port.port),
             qp_num: ep.map(|ep| ep.qp_num),

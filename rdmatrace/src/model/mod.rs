@@ -30,3 +30,6 @@ pub use rdmatrace_common::catalogue::{Counter, EpCounter, EvdCounter, IaCounter,
 pub use report::*;
 pub use values::*;
 pub use verbs::*;
+
+/// A second, in the unit of every moment.
+pub const SECOND_NS: u64 = 1_000_000_000;

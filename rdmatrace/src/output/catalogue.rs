@@ -45,6 +45,7 @@ fn meaning(row: &Definition) -> String {
 }
 
 /// The tables of the manual's reference page.
+#[cfg(test)]
 pub fn markdown() -> String {
     let mut text = String::new();
     for (scope, _, title) in SCOPES {

@@ -53,7 +53,7 @@ pub mod ep {
     type Of = Column<EpReport>;
 
     /// The kind of operation that the QP does most, with its times.
-    pub fn main_latency(ep: &EpReport) -> Option<&LatencyReport> {
+    fn main_latency(ep: &EpReport) -> Option<&LatencyReport> {
         let single = ep.latency.as_ref()?.iter().filter(|(kind, _)| **kind != Timed::Transfer);
         single.map(|(_, times)| times).max_by_key(|times| times.count)
     }

@@ -14,10 +14,7 @@ const INCIDENTS_SHOWN: usize = 10;
 
 const RUN_COLUMNS: &[Column<FleetRun>] = &[
     Column::names("HOST", |row| Cell::text(&row.it.host)),
-    Column::names("BEGAN, BY ITS CLOCK", |row| {
-        let began = std::time::UNIX_EPOCH + std::time::Duration::from_nanos(row.it.started_unix_ns);
-        Cell::text(humantime::format_rfc3339_seconds(began))
-    }),
+    Column::names("BEGAN, BY ITS CLOCK", |row| Cell::Text(human::utc(row.it.started_unix_ns))),
     Column::amounts("WINDOW", |row| Cell::Duration((row.it.elapsed_s * 1e9) as u64)),
     Column::names("ENGINE", |row| Cell::text(row.it.engine.name())),
     Column::names("KERNEL", |row| Cell::text(&row.it.kernel)),

@@ -1,5 +1,7 @@
 //! Numbers and outside text, as people read them. An unknown value is a dash.
 
+use std::time::{Duration, UNIX_EPOCH};
+
 /// What stands for an unknown value.
 pub const UNKNOWN: &str = "-";
 
@@ -73,6 +75,11 @@ pub fn clock(seconds: f64) -> String {
 /// A moment to the millisecond, such as 1:05.250.
 pub fn moment(ns: u64) -> String {
     format!("{}.{:03}", clock((ns / 1_000_000_000) as f64), ns / 1_000_000 % 1000)
+}
+
+/// A moment since 1970 as a date and time in UTC, to the second.
+pub fn utc(unix_ns: u64) -> String {
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_nanos(unix_ns)).to_string()
 }
 
 /// The columns that `text` takes on a terminal.

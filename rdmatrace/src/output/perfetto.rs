@@ -62,7 +62,7 @@ impl<'a, W: Write> Trace<'a, W> {
     /// The group of the process that has the object `id`, or else the host's.
     fn group(&mut self, state: &State, id: Option<Id>) -> io::Result<u32> {
         let State { world, origin, .. } = state;
-        let process = id.and_then(|id| world.processes.get(&world.ia_of(id).map_or(id, |ia| ia.process)));
+        let process = id.and_then(|id| world.process_of(id));
         let key = process.map(|process| process.id);
         if let Some(group) = self.run.groups.get(&key) {
             return Ok(*group);

@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::io::{self, Write};
-use std::time::{Duration, SystemTime};
 
 use super::columns::{self, device, ep, evd, pid, port, process_name};
 use super::human::{self, fill, or_dash, plain, wrap};
@@ -159,8 +158,7 @@ pub fn evidence(finding: &Finding) -> impl Iterator<Item = (String, String)> {
 
 /// Writes the heading of the report and its findings: all that a ticket needs.
 pub fn write_findings(out: &mut impl Write, report: &Report) -> io::Result<()> {
-    let began = SystemTime::UNIX_EPOCH + Duration::from_nanos(report.started_unix_ns);
-    let began = humantime::format_rfc3339_seconds(began + Duration::from_secs(report.from_s as u64));
+    let began = human::utc(report.started_unix_ns.saturating_add((report.from_s * 1e9) as u64));
     let (tracer, host, engine) = (plain(&report.tracer), plain(&report.host), report.engine.name());
     writeln!(out, "rdmatrace {tracer} on {host}: {:.1} s from {began}, {engine} engine", report.elapsed_s)?;
     fill(versions(report), ", ", WIDTH).iter().try_for_each(|line| writeln!(out, "{line}"))?;

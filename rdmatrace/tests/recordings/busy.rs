@@ -10,7 +10,6 @@ use rdmatrace::model::*;
 use rdmatrace::source::draft::{Draft, edit};
 use rdmatrace_common::buckets::{LATENCY, SIZE};
 
-pub const SECOND_NS: u64 = 1_000_000_000;
 /// The deviation of the logarithm of a latency.
 const SIGMA: f64 = 0.4;
 

@@ -12,7 +12,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use busy::{Busy, SECOND_NS};
+use busy::Busy;
 use rdmatrace::analysis::State;
 use rdmatrace::model::*;
 use rdmatrace::recording::{self, Destination, Rotation, Writer};

@@ -1,6 +1,5 @@
 //! Checks our own totals against each other.
 
-use super::SECOND_NS;
 use super::book::{Book, Kind, Note};
 use super::scene::Scene;
 use crate::analysis::Totals;
@@ -32,7 +31,7 @@ impl Audit {
             let before = earlier.get_or_insert_with(|| Totals::by_ia(scene.previous)).get(&id);
             let is_still =
                 before.is_some_and(|before| before.eps == totals.eps && before.srqs == totals.srqs);
-            if is_still || scene.process(id).is_some_and(|process| process.exited_ns.is_some()) {
+            if is_still || scene.world.process_of(id).is_some_and(|process| process.exited_ns.is_some()) {
                 book.write(scene.world, Kind::Accounting.on(id), scene.now_ns(), || {
                     let advice = "The fault is likely rdmatrace's, and not the program's. Distrust this IA's receive counts, \
                                   and report it with a recording.";

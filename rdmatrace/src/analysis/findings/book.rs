@@ -7,8 +7,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::SECOND_NS;
-use crate::model::{Finding, Id, Severity, Subject, World};
+use crate::model::{Finding, Id, SECOND_NS, Severity, Subject, World};
 
 /// The most findings of one kind that are listed for one process. The rest are counted.
 pub const LISTED_ALIKE: usize = 8;

@@ -46,7 +46,7 @@ impl<'a> Call<'a> {
     fn of(scene: &Scene<'a>, event: &'a Event) -> Option<Self> {
         let Happening::CallFailed { call: name, errno, arguments } = &event.what else { return None };
         let id = event.subject.object?;
-        let surroundings = scene.process(id).and_then(|process| process.surroundings.as_ref());
+        let surroundings = scene.world.process_of(id).and_then(|process| process.surroundings.as_ref());
         Some(Self { name, errno: *errno, arguments, surroundings, ia: scene.world.ia_of(id) })
     }
 

@@ -113,7 +113,7 @@ impl Case<'_> {
     }
 
     fn lost(&self) -> Note {
-        let last = self.qp.last_success_ns();
+        let last = self.qp.activity.last_success_ns();
         let worked =
             last.map_or("It had worked before".to_owned(), |ns| format!("It last worked at {}", moment(ns)));
         let note = match self.seen_cause() {

@@ -147,7 +147,7 @@ impl Failures {
             let is_left =
                 ep.state == QpState::Err && scene.ended_ns(ep).is_none_or(|ended_ns| ended_ns > due_ns);
             let may_be_disconnected = !qp.is_whole() && ep.settings.address.is_some();
-            let is_users = scene.process(ep.id).is_some_and(|process| process.pid.is_some());
+            let is_users = scene.world.process_of(ep.id).is_some_and(|process| process.pid.is_some());
             if !is_left || may_be_disconnected || !is_users || ep.unconfirmed {
                 return Verdict::Innocent;
             }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::SECOND_NS;
+use super::STEP_NS;
 use super::book::{Book, Kind, Note};
 use super::scene::Scene;
 use super::words::duration;
@@ -15,8 +15,6 @@ pub const LEAK_STEPS: u32 = 3;
 pub const LEAK_OBJECTS: i128 = 200;
 /// It is withdrawn when it has not risen for this long.
 pub const LEVEL_NS: u64 = 2 * SECOND_NS;
-/// A second, less the jitter of frames.
-const STEP_NS: u64 = SECOND_NS * 9 / 10;
 
 struct Resource {
     name: &'static str,
@@ -90,7 +88,7 @@ impl Leaks {
 impl Rise {
     /// None once the rise is over.
     fn follow(&mut self, scene: &Scene, book: &mut Book, id: Id, resource: &Resource) -> Option<()> {
-        let (ia, exited_ns) = (scene.world.ias.get(&id)?, scene.process(id)?.exited_ns);
+        let (ia, exited_ns) = (scene.world.ias.get(&id)?, scene.world.process_of(id)?.exited_ns);
         let (level, now_ns) = (resource.level(ia)?, exited_ns.unwrap_or(scene.now_ns()));
         let (key, waited_ns) =
             (Kind::ResourceLeak.on(id).about(resource.name), now_ns.saturating_sub(self.to.0));

@@ -4,6 +4,7 @@ mod accounting;
 mod book;
 mod calls;
 mod completions;
+mod crawls;
 mod failures;
 mod leaks;
 mod memory;
@@ -26,9 +27,10 @@ pub use words::MEMLOCK_REMEDY;
 use self::book::Book;
 use self::peers::Peers;
 use self::scene::Scene;
-use crate::model::{Engine, Finding, Frame, World};
+use crate::model::{Engine, Finding, Frame, SECOND_NS, World};
 
-const SECOND_NS: u64 = 1_000_000_000;
+/// The span over which rates are compared: a second, less the jitter of frames.
+const STEP_NS: u64 = SECOND_NS * 9 / 10;
 
 /// The findings so far, and what the rules remember.
 #[derive(Clone, Debug, Default)]
@@ -37,6 +39,7 @@ pub struct Findings {
     peers: Peers,
     setup: setup::Attempts,
     failures: failures::Failures,
+    crawls: crawls::Crawls,
     stalls: stalls::Stalls,
     refusals: refusals::Refusals,
     leaks: leaks::Leaks,
@@ -57,7 +60,8 @@ impl Findings {
         ports::step(scene, book);
         self.setup.step(scene, book);
         self.failures.step(scene, book);
-        self.stalls.step(scene, book);
+        self.crawls.step(scene, book);
+        self.stalls.step(scene, book, &self.crawls);
         self.refusals.step(scene, book);
         self.leaks.step(scene, book);
         self.rails.step(scene, book);

@@ -36,7 +36,7 @@ impl Peers {
         };
         let coexisted = |other: &Ep| {
             other.life.created_ns <= Some(time_ns)
-                && scene.gone_ns(other).is_none_or(|gone_ns| Some(gone_ns) >= ep.life.created_ns)
+                && scene.world.gone_ns(other).is_none_or(|gone_ns| Some(gone_ns) >= ep.life.created_ns)
         };
         let bearers = self.0.range((number, Id(0))..=(number, Id(u64::MAX))).rev().take(CANDIDATES);
         let mut named =

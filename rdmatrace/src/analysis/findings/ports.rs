@@ -2,7 +2,6 @@
 
 use rdmatrace_common::catalogue::Concern;
 
-use super::SECOND_NS;
 use super::book::{Book, Kind, Note};
 use super::scene::Scene;
 use crate::model::*;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::SECOND_NS;
+use super::STEP_NS;
 use super::book::{Book, Kind, Note};
 use super::scene::Scene;
 use super::words::{bytes, duration};
@@ -15,8 +15,6 @@ pub const IMBALANCE_NS: u64 = 10 * SECOND_NS;
 pub const BUSY_BYTES_PER_S: u64 = 100_000;
 /// A port with less than this part of the other's load is not in use as a rail.
 pub const UNUSED_RATIO: u64 = 1000;
-/// Loads are compared over a second, less the jitter of frames.
-const STEP_NS: u64 = SECOND_NS * 9 / 10;
 
 /// The load on one IA since counting began.
 #[derive(Clone, Copy, Debug)]
@@ -54,7 +52,8 @@ impl Rails {
             processes.entry(ia.process).or_default().push(ia);
         }
         processes.retain(|id, ias| {
-            ias.len() > 1 && scene.process(*id).is_some_and(|it| it.pid.is_some() && it.exited_ns.is_none())
+            ias.len() > 1
+                && scene.world.process_of(*id).is_some_and(|it| it.pid.is_some() && it.exited_ns.is_none())
         });
         let totals = if processes.is_empty() { BTreeMap::new() } else { Totals::by_ia(world) };
         for ias in processes.values() {

@@ -30,7 +30,7 @@ impl<'a> Qp<'a> {
     }
 
     pub fn first_error(self) -> Option<Failure> {
-        self.trouble()?.first_error
+        self.activity.first_error()
     }
 
     pub fn counter(self, counter: EpCounter) -> Option<u64> {
@@ -40,11 +40,6 @@ impl<'a> Qp<'a> {
     /// The receives that it has posted and not polled, unless they go to an SRQ.
     pub fn recv_depth(self) -> Option<u64> {
         self.counter(EpCounter::RecvDepth).filter(|_| self.ep.srq.is_none())
-    }
-
-    /// When its latest timed request completed.
-    pub fn last_success_ns(self) -> Option<u64> {
-        self.activity.latency.as_ref()?.values().map(|latency| latency.last_ns).max()
     }
 
     /// Whether we saw its whole life.
@@ -62,21 +57,9 @@ impl<'a> Scene<'a> {
         Some(Qp { ep: self.world.eps.get(&id)?, activity: self.world.activity.get(&id)? })
     }
 
-    /// The process that has, or is, the object `id`.
-    pub fn process(&self, id: Id) -> Option<&'a Process> {
-        self.world.processes.get(&self.world.ia_of(id).map_or(id, |ia| ia.process)).map(Arc::as_ref)
-    }
-
-    /// When `ep` was destroyed, or its process exited.
-    pub fn gone_ns(&self, ep: &Ep) -> Option<u64> {
-        ep.life
-            .destroyed_ns
-            .or_else(|| self.world.processes.get(&self.world.ias.get(&ep.ia)?.process)?.exited_ns)
-    }
-
     /// When the program stopped expecting anything of `ep`.
     pub fn ended_ns(&self, ep: &Ep) -> Option<u64> {
-        ep.closed_ns.or_else(|| self.gone_ns(ep))
+        ep.closed_ns.or_else(|| self.world.gone_ns(ep))
     }
 
     /// The port `number` of the device of `ia` or, if that is unknown, its first active one.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::book::{Book, Key, Kind, Note};
 use super::scene::Scene;
-use super::{SECOND_NS, calls, words};
+use super::{calls, words};
 use crate::model::*;
 
 /// A failure that is made good within this long was a way of finding a limit, or of waiting for a server.
@@ -44,7 +44,10 @@ fn attempt(scene: &Scene, event: &Event) -> Option<(bool, Key)> {
             let has_failed =
                 matches!(connection.step, Rejected | TimedOut | AddressFailed | RouteFailed | Failed);
             (has_failed || connection.step == Established).then_some(())?;
-            (has_failed, Kind::ConnectFailed.on(scene.process(id)?.id).about(&connection.peer_address))
+            (
+                has_failed,
+                Kind::ConnectFailed.on(scene.world.process_of(id)?.id).about(&connection.peer_address),
+            )
         }
         _ => return None,
     })

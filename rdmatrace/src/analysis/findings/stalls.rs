@@ -1,11 +1,9 @@
-//! Requests that do not complete, and sends that crawl for want of a receive.
+//! Requests that do not complete.
 
 use std::collections::BTreeMap;
 
-use rdmatrace_common::buckets::LATENCY;
-
-use super::SECOND_NS;
 use super::book::{Book, Key, Kind, Note};
+use super::crawls::Crawls;
 use super::scene::{Qp, Scene, needs_receive};
 use super::words::{self, duration};
 use crate::model::*;
@@ -14,12 +12,6 @@ use crate::model::*;
 pub const STALLED_NS: u64 = 2 * SECOND_NS;
 /// A QP that sends this many packets a second is busy with a long message, and not stalled.
 pub const MOVING_PACKETS_PER_S: u64 = 100;
-/// A send crawls if it takes longer than this while its port is told to wait.
-pub const CRAWL_NS: u64 = 100_000_000;
-/// This many of them make a finding.
-pub const CRAWLING_SENDS: u64 = 3;
-/// How long after a port was told to wait a slow send is put down to that.
-const RNR_RECENT_NS: u64 = 3 * SECOND_NS;
 /// A count of polls tells of the present only if it spans this long.
 const POLL_SPAN_NS: u64 = SECOND_NS / 2;
 
@@ -34,15 +26,10 @@ struct Watch {
     verdict: Option<Key>,
 }
 
-/// The QPs that wait, or have been slow.
+/// The QPs that wait.
 #[derive(Clone, Debug, Default)]
 pub struct Stalls {
     watches: BTreeMap<Id, Watch>,
-    crawls: BTreeMap<Id, u64>,
-    /// Slow sends that no RNR NAK accounts for yet, since a port's reading may lag: since when, and how many.
-    unexplained: BTreeMap<Id, (u64, u64)>,
-    /// For each port: when it was last told to wait, and how often in that frame.
-    naks: BTreeMap<Id, (u64, u64)>,
 }
 
 fn send_cq<'a>(world: &'a World, ep: &Ep) -> Option<&'a EvdValues> {
@@ -53,47 +40,24 @@ fn polls(world: &World, ep: &Ep) -> Option<u64> {
     send_cq(world, ep)?.get(EvdCounter::Polls)
 }
 
-fn slow_sends(activity: &EpActivity) -> u64 {
-    let sends = activity.latency.as_ref().and_then(|kinds| kinds.get(&Timed::Send));
-    sends.filter(|sends| sends.max_ns > CRAWL_NS).map_or(0, |sends| {
-        let slow = sends.buckets.0.iter().filter(|(index, _)| usize::from(*index) >= LATENCY.index(CRAWL_NS));
-        slow.fold(0, |sum, (_, count)| sum.saturating_add(*count))
-    })
-}
-
 impl Stalls {
-    pub fn step(&mut self, scene: &Scene, book: &mut Book) {
+    pub fn step(&mut self, scene: &Scene, book: &mut Book, crawls: &Crawls) {
         let now_ns = scene.now_ns();
-        for id in &scene.changed.forgotten {
-            self.crawls.remove(id);
-        }
-        for port in &scene.changed.ports {
-            let before = scene.previous.ports.get(&port.id).and_then(|port| port.gain(PortMetric::SqRnr));
-            let naks = gained(port.gain(PortMetric::SqRnr), before).filter(|naks| *naks > 0);
-            self.naks.extend(naks.map(|naks| (port.id, (now_ns, naks))));
-        }
-        for recent in [&mut self.naks, &mut self.unexplained] {
-            recent.retain(|_, (time_ns, _)| now_ns.saturating_sub(*time_ns) <= RNR_RECENT_NS);
-        }
         for activity in &scene.changed.activity {
             if activity.waiting.is_some() || !self.watches.is_empty() {
                 self.follow(scene, book, activity);
             }
-            self.crawl(scene, book, activity);
         }
-        let mut watches = std::mem::take(&mut self.watches);
-        watches.retain(|id, watch| {
+        self.watches.retain(|id, watch| {
             now_ns.saturating_sub(watch.since_ns) <= STALLED_NS
                 || watch.verdict.is_some_and(|key| book.is_folded(key))
-                || scene.qp(*id).is_some_and(|qp| self.judge(scene, book, qp, watch))
+                || scene.qp(*id).is_some_and(|qp| watch.judge(scene, book, qp, crawls))
         });
-        self.watches = watches;
     }
 
     /// Starts or ends the watch on a QP whose activity has changed.
     fn follow(&mut self, scene: &Scene, book: &mut Book, activity: &EpActivity) {
-        let completed = activity.latency.iter().flat_map(|kinds| kinds.values()).map(|it| it.last_ns).max();
-        let has_failed = activity.trouble.as_ref().is_some_and(|trouble| trouble.first_error.is_some());
+        let (completed, has_failed) = (activity.last_success_ns(), activity.first_error().is_some());
         let waiting = activity.waiting.filter(|_| !has_failed);
         let since_ns = waiting.map(|request| request.posted_ns.max(completed.unwrap_or(0)));
         let old = self.watches.get(&activity.id).copied();
@@ -119,28 +83,30 @@ impl Stalls {
             None => _ = self.watches.remove(&activity.id),
         }
     }
+}
 
+impl Watch {
     /// Writes the finding of a QP whose request is old, and tells whether to go on watching it.
-    fn judge(&self, scene: &Scene, book: &mut Book, qp: Qp, watch: &mut Watch) -> bool {
+    fn judge(&mut self, scene: &Scene, book: &mut Book, qp: Qp, crawls: &Crawls) -> bool {
         let (ep, ended_ns) = (qp.ep, scene.ended_ns(qp.ep));
         let until_ns = ended_ns.unwrap_or(scene.now_ns());
-        let age_ns = until_ns.saturating_sub(watch.since_ns);
+        let age_ns = until_ns.saturating_sub(self.since_ns);
         let is_explained = ep.send_cq.is_some_and(|cq| book.has(Kind::CqOverrun.on(cq)));
         let Some(request) = qp.activity.waiting.filter(|_| age_ns > STALLED_NS && !is_explained) else {
             return false;
         };
         // Teardown disturbs the evidence, so what was said before it stands.
-        if ended_ns.is_some() && watch.verdict.is_some() {
+        if ended_ns.is_some() && self.verdict.is_some() {
             return false;
         }
-        let is_timely = until_ns.saturating_sub(watch.seen_ns) >= POLL_SPAN_NS;
-        let before = if is_timely { watch.polls } else { polls(scene.previous, ep) };
+        let is_timely = until_ns.saturating_sub(self.seen_ns) >= POLL_SPAN_NS;
+        let before = if is_timely { self.polls } else { polls(scene.previous, ep) };
         let polls = gained(polls(scene.world, ep), before);
         let is_armed =
             send_cq(scene.world, ep).is_some_and(|cq| cq.get(EvdCounter::Arms) > cq.get(EvdCounter::Events));
         let is_unpolled = polls == Some(0) && !is_armed;
         let packets_per_s = qp.activity.packets.and_then(|packets| packets.tx_per_s);
-        if packets_per_s >= Some(MOVING_PACKETS_PER_S) && !is_unpolled && watch.verdict.is_none() {
+        if packets_per_s >= Some(MOVING_PACKETS_PER_S) && !is_unpolled && self.verdict.is_none() {
             return ended_ns.is_none();
         }
         let stall = Stall {
@@ -153,13 +119,11 @@ impl Stalls {
         };
         let deaf = stall
             .peer
-            .and_then(|peer| words::why_deaf(scene, ep, peer, watch.since_ns.saturating_add(STALLED_NS)));
-        let is_told_to_wait =
-            !self.naks.is_empty() && scene.port_of(ep).is_some_and(|port| self.naks.contains_key(&port.id));
-        let is_rnr = !is_unpolled && deaf.is_none() && stall.may_be_rnr(is_told_to_wait);
+            .and_then(|peer| words::why_deaf(scene, ep, peer, self.since_ns.saturating_add(STALLED_NS)));
+        let is_rnr = !is_unpolled && deaf.is_none() && stall.may_be_rnr(crawls.is_told_to_wait(scene, ep));
         let key = if is_rnr { Kind::ReceiverNotReady } else { Kind::Stalled }.on(ep.id).about("stall");
-        watch.verdict.replace(key).filter(|old| *old != key).into_iter().for_each(|old| book.withdraw(old));
-        book.write(scene.world, key, watch.since_ns.saturating_add(STALLED_NS), || {
+        self.verdict.replace(key).filter(|old| *old != key).into_iter().for_each(|old| book.withdraw(old));
+        book.write(scene.world, key, self.since_ns.saturating_add(STALLED_NS), || {
             (if is_rnr { stall.not_ready() } else { stall.other(deaf) })
                 .with("age", duration(until_ns.saturating_sub(request.posted_ns)))
                 .with("cq_polled", polls.map(|polls| polls > 0))
@@ -170,41 +134,6 @@ impl Stalls {
                 .with_peer(ep)
         });
         ended_ns.is_none()
-    }
-
-    fn crawl(&mut self, scene: &Scene, book: &mut Book, activity: &EpActivity) -> Option<()> {
-        let slow = Some(slow_sends(activity)).filter(|slow| *slow > 0)?;
-        let before = scene.previous.activity.get(&activity.id).map_or(0, |it| slow_sends(it));
-        let (new, qp) = (slow.checked_sub(before).filter(|new| *new > 0)?, scene.qp(activity.id)?);
-        let (_, unexplained) = self.unexplained.entry(activity.id).or_insert((scene.now_ns(), 0));
-        *unexplained = unexplained.saturating_add(new);
-        let (_, naks) = self.naks.get(&scene.port_of(qp.ep)?.id)?;
-        let peer = scene.peer(qp.ep, scene.now_ns());
-        // The port's count is everybody's, so it must at least be enough to account for the delay.
-        let delay_ns = peer.unwrap_or(qp).ep.settings.rnr_delay_ns();
-        delay_ns.is_none_or(|delay_ns| delay_ns.saturating_mul(*naks) >= CRAWL_NS).then_some(())?;
-        let (_, explained) = self.unexplained.remove(&activity.id)?;
-        let count = self.crawls.entry(activity.id).or_default();
-        *count = count.saturating_add(explained);
-        let (count, sends) = (*count, activity.latency.as_ref()?.get(&Timed::Send)?);
-        (count >= CRAWLING_SENDS).then_some(())?;
-        book.write(scene.world, Kind::ReceiverNotReady.on(activity.id).about("crawl"), sends.last_ns, || {
-            let summary = format!(
-                "{count} sends to {} took over {} each while the port got RNR NAKs: likely the peer posts its receives late.",
-                words::peer(qp.ep),
-                duration(CRAWL_NS)
-            );
-            let advice = "Keep more receives posted at the peer, and lower its min_rnr_timer, which each miss waits out: \
-                          0 is the longest, 655 ms, and 12 is 0.64 ms. With rdma_cm, set it with ibv_modify_qp after connecting.";
-            Note::new(summary, advice)
-                .severity(Severity::Warning)
-                .proven(false)
-                .with("slow_sends", count)
-                .with("slowest", duration(sends.max_ns))
-                .with_rnr(qp, peer)
-                .with_peer(qp.ep)
-        });
-        Some(())
     }
 }
 

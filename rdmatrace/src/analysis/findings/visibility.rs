@@ -1,6 +1,5 @@
 //! Why there is nothing to see: a target that opened no device, or traffic that makes no verbs call.
 
-use super::SECOND_NS;
 use super::book::{Book, Kind, Note};
 use super::scene::Scene;
 use crate::model::*;
@@ -54,7 +53,7 @@ pub fn step(scene: &Scene, book: &mut Book) {
     }
     let unseen = |book: &mut Book, ia: Id, summary: &str, qp_num: Option<u32>| {
         book.write(scene.world, Kind::NotVisible.on(ia), scene.now_ns(), || {
-            let surroundings = scene.process(ia).and_then(|process| process.surroundings.as_ref());
+            let surroundings = scene.world.process_of(ia).and_then(|process| process.surroundings.as_ref());
             Note::new(summary, bypass_remedy(surroundings))
                 .severity(Severity::Info)
                 .with(

@@ -35,7 +35,7 @@ pub fn why_deaf(scene: &Scene, ep: &Ep, peer: Qp, time_ns: u64) -> Option<String
         format!("that QP had itself failed, with {}", error.status)
     } else if let Some(at) = by_then(other.life.destroyed_ns) {
         format!("that QP was destroyed at {at}")
-    } else if let Some(at) = by_then(scene.gone_ns(other)) {
+    } else if let Some(at) = by_then(scene.world.gone_ns(other)) {
         format!("its process exited at {at}")
     } else if let Some(at) = by_then(other.closed_ns) {
         format!("that QP was closed at {at}")
@@ -48,7 +48,7 @@ pub fn why_deaf(scene: &Scene, ep: &Ep, peer: Qp, time_ns: u64) -> Option<String
 }
 
 /// A min_rnr_timer as its code and its time.
-pub fn rnr_timer(settings: &QpSettings) -> Option<String> {
+fn rnr_timer(settings: &QpSettings) -> Option<String> {
     Some(format!("{} ({})", settings.min_rnr_timer?, duration(settings.rnr_delay_ns()?)))
 }
 

@@ -142,8 +142,7 @@ impl Exporter {
         if self.qps == 0 {
             return;
         }
-        let exited = |ep: &Ep| world.processes.get(&world.ias.get(&ep.ia)?.process)?.exited_ns;
-        let ended = world.eps.values().map(|ep| (ep.life.destroyed_ns.or_else(|| exited(ep)), ep));
+        let ended = world.eps.values().map(|ep| (world.gone_ns(ep), ep));
         let mut eps: Vec<_> = ended.filter(|(ended_ns, _)| lingers(world, *ended_ns)).collect();
         eps.sort_by_key(|(ended_ns, _)| ended_ns.map(std::cmp::Reverse));
         let omitted = eps.iter().skip(self.qps).filter(|(ended_ns, _)| ended_ns.is_none()).count();

@@ -1,5 +1,6 @@
 //! Empties the probes' ring as it fills, and keeps the records until the next frame.
 
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
@@ -7,7 +8,6 @@ use anyhow::Result;
 use aya::maps::{Map, MapData, PerCpuArray, RingBuf};
 use aya_log::EbpfLogger;
 use rdmatrace_common::kernel::Record;
-use std::os::fd::{AsFd, OwnedFd};
 use tokio::io::unix::AsyncFd;
 use zerocopy::TryFromBytes;
 

@@ -178,8 +178,7 @@ impl Psns {
 mod tests {
     use super::QpState::*;
     use super::*;
-
-    const SECOND_NS: u64 = 1_000_000_000;
+    use crate::model::SECOND_NS;
 
     /// The packets after a reading a second of the state, both PSNs and the port's count.
     fn after(readings: &[(QpState, u32, Option<u64>)]) -> Packets {

@@ -2,11 +2,12 @@
 
 use super::dump::{Owner, Qp};
 use super::*;
-use crate::model::{Ep, EpCounter, EpValues, IaCounter, IaValues, Id, Life, Process, QpState, QpType};
+use crate::model::{
+    Ep, EpCounter, EpValues, IaCounter, IaValues, Id, Life, Process, QpState, QpType, SECOND_NS,
+};
 use crate::source::draft::{edit, monotonic_ns};
 
 const PID: u32 = 4242;
-const SECOND_NS: u64 = 1_000_000_000;
 
 /// A target with one IA, and a clock that only the test moves.
 struct Scene {

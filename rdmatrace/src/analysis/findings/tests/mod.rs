@@ -7,7 +7,6 @@ mod whole;
 
 use std::sync::Arc;
 
-use super::SECOND_NS;
 use crate::analysis::State;
 use crate::model::*;
 use crate::source::draft::edit;
