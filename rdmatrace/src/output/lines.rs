@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use super::columns::{port, process_name};
 use super::human::{self, or_dash, plain};
 use super::text::{CHEAPER_ENGINES, finding_title};
+use crate::analysis::findings::RECUR_NS;
 use crate::model::*;
 
 /// The share of a core above which the cheaper engines are suggested.
@@ -31,8 +32,10 @@ pub struct Lines {
     printed: HashMap<Id, Vec<Option<u64>>>,
     /// The exited processes that have had their last line.
     ended: HashSet<Id>,
-    /// The news that has been told.
-    told: HashSet<(String, Option<Id>)>,
+    /// How grave, and from when, the finding was that was last told of each kind on each object.
+    findings_told: HashMap<(String, Option<Id>), (Severity, u64)>,
+    gaps_told: HashSet<String>,
+    is_cost_told: bool,
 }
 
 type Counts = Vec<(&'static str, Option<u64>)>;
@@ -167,10 +170,23 @@ impl Lines {
         counts.into_iter().enumerate().map(field).collect()
     }
 
+    /// Whether `finding` is the first of its kind on its object, is graver than the last, or arose much later.
+    fn is_news(&mut self, finding: &Finding) -> bool {
+        let key = (finding.id.clone(), finding.subject.object);
+        let told = self.findings_told.get(&key).copied();
+        let (severity, time_ns) = told.unwrap_or((finding.severity, finding.time_ns));
+        let is_news = told.is_none()
+            || finding.severity > severity
+            || finding.time_ns.saturating_sub(time_ns) > RECUR_NS;
+        if is_news {
+            self.findings_told.insert(key, (severity.max(finding.severity), time_ns.max(finding.time_ns)));
+        }
+        is_news
+    }
+
     /// Writes the findings and gaps that are new, and once that tracing costs much.
     pub fn write_news(&mut self, out: &mut impl Write, report: &Report) -> io::Result<()> {
-        let is_new = |finding: &&Finding| self.told.insert((finding.id.clone(), finding.subject.object));
-        let new: Vec<&Finding> = report.findings.iter().filter(is_new).collect();
+        let new: Vec<&Finding> = report.findings.iter().filter(|finding| self.is_news(finding)).collect();
         for finding in new.iter().take(FINDINGS_PER_INTERVAL) {
             writeln!(out, "! {}: {}", finding_title(finding), plain(&finding.summary))?;
         }
@@ -178,12 +194,12 @@ impl Lines {
             writeln!(out, "! ... and {more} more findings")?;
         }
         for Gap { id, detail } in &report.health.gaps {
-            if self.told.insert((format!("gap {id}"), None)) {
+            if self.gaps_told.insert(id.clone()) {
                 writeln!(out, "# not seen, {}: {}", plain(id), plain(detail))?;
             }
         }
         if let Some(cost) = report.cost().filter(|cost| *cost > HIGH_COST && report.engine == Engine::Probe)
-            && self.told.insert(("cost".to_owned(), None))
+            && !std::mem::replace(&mut self.is_cost_told, true)
         {
             let cost = human::percent(cost);
             writeln!(out, "# tracing costs the target about {cost} of a core; {CHEAPER_ENGINES}")?;

@@ -135,6 +135,19 @@ fn news_is_told_once() {
 }
 
 #[test]
+fn a_finding_is_news_again_if_it_is_graver_or_comes_back_later() {
+    let (mut report, mut lines) = (troubled(), Lines::new(false));
+    let mut is_told = |severity, at_s| {
+        (report.findings[0].severity, report.findings[0].time_ns) = (severity, at_s * SECOND_NS);
+        printed(|out| lines.write_news(out, &report)).contains("peer-lost")
+    };
+    use Severity::{Error, Warning};
+    let told =
+        [(Warning, 0), (Warning, 5), (Error, 5), (Warning, 5), (Error, 70)].map(|(how, at)| is_told(how, at));
+    assert_eq!(told, [true, false, true, false, true]);
+}
+
+#[test]
 fn the_counter_reference_is_current() {
     specimen::assert_page_is_current("counters.md", &catalogue::markdown());
 }

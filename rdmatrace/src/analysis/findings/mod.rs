@@ -20,6 +20,7 @@ mod tests;
 mod visibility;
 mod words;
 
+pub use ports::RECUR_NS;
 pub use stalls::STALLED_NS;
 pub use visibility::{bypass_remedy, obstacle};
 pub use words::MEMLOCK_REMEDY;
@@ -37,6 +38,7 @@ const STEP_NS: u64 = SECOND_NS * 9 / 10;
 pub struct Findings {
     book: Book,
     peers: Peers,
+    ports: ports::Ports,
     setup: setup::Attempts,
     failures: failures::Failures,
     crawls: crawls::Crawls,
@@ -57,7 +59,7 @@ impl Findings {
         let (events, is_last, peers, book) = (&frame.events[..], frame.last, &self.peers, &mut self.book);
         let scene = &Scene { engine, previous, world, changed, events, is_last, peers };
         // Causes come before their symptoms, which look in the book for them.
-        ports::step(scene, book);
+        self.ports.step(scene, book);
         self.setup.step(scene, book);
         self.failures.step(scene, book);
         self.crawls.step(scene, book);

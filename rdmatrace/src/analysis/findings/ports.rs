@@ -1,8 +1,12 @@
 //! What a port's state and counters say of its link and of the fabric.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
 use rdmatrace_common::catalogue::Concern;
 
-use super::book::{Book, Kind, Note};
+use super::STEP_NS;
+use super::book::{Book, Key, Kind, Note};
 use super::scene::Scene;
 use crate::model::*;
 
@@ -10,6 +14,8 @@ use crate::model::*;
 pub const WAIT_TICKS_PER_S: u64 = 10_000_000;
 /// So is this many ECN marks or congestion notices a second.
 pub const NOTICES_PER_S: u64 = 1000;
+/// Trouble that comes back after this long arises anew, so that `stat` and the alerts tell of it again.
+pub const RECUR_NS: u64 = 60 * SECOND_NS;
 
 /// The gain per second from which a counter of congestion is worth a finding.
 fn congestion_threshold(metric: PortMetric) -> u64 {
@@ -24,47 +30,101 @@ fn congestion_threshold(metric: PortMetric) -> u64 {
     }
 }
 
-pub fn step(scene: &Scene, book: &mut Book) {
-    for Event { time_ns, subject, what } in scene.events {
-        if let Happening::PortState { from: Some(from), to } = what
-            && is_active_state(from) != is_active_state(to)
-            && let Some(port) = subject.object.and_then(|id| scene.world.ports.get(&id))
-            && (is_active_state(from) || book.has(Kind::LinkDown.on(port.id)))
-        {
-            book.write(scene.world, Kind::LinkDown.on(port.id), *time_ns, || graded(scene, port, down(port)));
+/// One kind of trouble on one port.
+#[derive(Clone, Copy, Debug)]
+struct History {
+    first_ns: u64,
+    latest_ns: u64,
+    /// How often it has arisen.
+    times: u64,
+}
+
+/// What is remembered of the ports.
+#[derive(Clone, Debug, Default)]
+pub struct Ports {
+    /// When the present step began, and the ports at that time. Frames may be too short to tell a rate.
+    step: (u64, Table<Port>),
+    histories: BTreeMap<Key, History>,
+}
+
+impl Ports {
+    pub fn step(&mut self, scene: &Scene, book: &mut Book) {
+        for Event { time_ns, subject, what } in scene.events {
+            let Happening::PortState { from: Some(from), to } = what else { continue };
+            let Some(port) = subject.object.and_then(|id| scene.world.ports.get(&id)) else { continue };
+            match (
+                is_active_state(from),
+                is_active_state(to),
+                self.histories.get_mut(&Kind::LinkDown.on(port.id)),
+            ) {
+                (true, false, _) => {}
+                // Coming back is part of the same trouble, however long that lasted.
+                (false, true, Some(history)) => history.latest_ns = *time_ns,
+                _ => continue,
+            }
+            self.write(scene, book, Kind::LinkDown, port, *time_ns);
+        }
+        for port in &scene.changed.ports {
+            for kind in self.troubles(scene, port) {
+                self.write(scene, book, kind, port, scene.now_ns());
+            }
+        }
+        if scene.now_ns().saturating_sub(self.step.0) >= STEP_NS {
+            self.step = (scene.now_ns(), scene.world.ports.clone());
         }
     }
-    let seconds = scene.now_ns().saturating_sub(scene.previous.time_ns).max(SECOND_NS) as f64 / 1e9;
-    for port in &scene.changed.ports {
-        let before = scene.previous.ports.get(&port.id);
-        let mut kinds = Vec::new();
+
+    /// What the counters of `port` that moved in this frame tell of.
+    fn troubles(&self, scene: &Scene, port: &Port) -> BTreeSet<Kind> {
+        let seconds = scene.now_ns().saturating_sub(self.step.0).max(SECOND_NS) as f64 / 1e9;
+        let [before, start] =
+            [&scene.previous.ports, &self.step.1].map(|then| then.get(&port.id).map(Arc::as_ref));
+        let mut kinds = BTreeSet::new();
         for (file, counter) in port.counters.iter().filter(|(_, it)| it.at_least > 0 && it.per_s.is_none()) {
-            let gain = counter
-                .at_least
-                .saturating_sub(before.and_then(|it| it.counters.get(file)).map_or(0, |it| it.at_least));
-            let Some(metric) = (gain > 0).then(|| PortMetric::of_file(file)).flatten() else { continue };
+            let gain = |then: Option<&Port>| {
+                counter
+                    .at_least
+                    .saturating_sub(then.and_then(|it| it.counters.get(file)).map_or(0, |it| it.at_least))
+            };
+            let Some(metric) = (gain(before) > 0).then(|| PortMetric::of_file(file)).flatten() else {
+                continue;
+            };
             kinds.extend(match metric.concern() {
                 Concern::LinkError => Some(Kind::LinkErrors),
                 Concern::LinkDown => Some(Kind::LinkDown),
-                Concern::Congestion if gain >= at_rate(congestion_threshold(metric), seconds) => {
+                Concern::Congestion if gain(start) >= at_rate(congestion_threshold(metric), seconds) => {
                     Some(Kind::Congestion)
                 }
                 _ => None,
             });
         }
         // A port that is down discards what it is given.
-        let was_down = kinds.contains(&Kind::LinkDown)
-            || [Some(port), before].into_iter().flatten().any(|it| !it.is_active());
-        kinds.sort_unstable();
-        kinds.dedup();
-        for kind in kinds.into_iter().filter(|kind| *kind != Kind::Congestion || !was_down) {
-            let note = match kind {
-                Kind::LinkDown => down,
-                Kind::LinkErrors => errors,
-                _ => congestion,
-            };
-            book.write(scene.world, kind.on(port.id), scene.now_ns(), || graded(scene, port, note(port)));
+        if kinds.contains(&Kind::LinkDown) || before.into_iter().chain([port]).any(|it| !it.is_active()) {
+            kinds.remove(&Kind::Congestion);
         }
+        kinds
+    }
+
+    fn write(&mut self, scene: &Scene, book: &mut Book, kind: Kind, port: &Port, time_ns: u64) {
+        let key = kind.on(port.id);
+        let history =
+            self.histories.entry(key).or_insert(History { first_ns: time_ns, latest_ns: time_ns, times: 1 });
+        if time_ns.saturating_sub(history.latest_ns) > RECUR_NS {
+            history.times += 1;
+            book.withdraw(key);
+        }
+        history.latest_ns = history.latest_ns.max(time_ns);
+        book.write(scene.world, key, time_ns, || {
+            let note = match kind {
+                Kind::LinkDown => down(port),
+                Kind::LinkErrors => errors(port),
+                _ => congestion(port),
+            };
+            let recurring = Some(*history).filter(|history| history.times > 1);
+            graded(scene, port, note)
+                .with("times", recurring.map(|history| history.times))
+                .with("first_s", recurring.map(|history| history.first_ns as f64 / 1e9))
+        });
     }
 }
 

@@ -23,6 +23,42 @@ fn port_counters_are_told_apart_by_their_meaning() {
 }
 
 #[test]
+fn congestion_is_a_rate_whatever_the_interval() {
+    let notices = |per_s: u64, interval_ms: u64| {
+        let mut lab = Lab::new(1);
+        for frame in 1..=5000 / interval_ms {
+            lab.run.port_counter("np_cnp_sent", Some(frame * interval_ms * per_s / 1000), Reading::Ok);
+            lab.pass(interval_ms * MS);
+        }
+        lab
+    };
+    for interval_ms in [10, 100, 1000, 5000] {
+        notices(1200, interval_ms).finds("congestion", &[]);
+        notices(900, interval_ms).quiet();
+    }
+}
+
+#[test]
+fn trouble_that_comes_back_after_a_quiet_minute_arises_anew() {
+    let mut lab = gains("symbol_error", 1);
+    for (gain, after_s, phrases) in
+        [(2, 60, &["at 2.000 s"][..]), (3, 61, &["at 123.000 s", "rose by 3", "times=2", "first_s=2.0"])]
+    {
+        lab.run.port_counter("symbol_error", Some(gain), Reading::Ok);
+        lab.pass(after_s * SECOND_NS).finds("link-errors", phrases);
+    }
+
+    let mut lab = Lab::new(1);
+    for (from, to, at) in
+        [("ACTIVE", "DOWN", "at 1.000"), ("DOWN", "ACTIVE", "at 1.000"), ("ACTIVE", "DOWN", "at 201.000")]
+    {
+        edit(&mut lab.run.world.ports, PORT).unwrap().state = Some(to.to_owned());
+        lab.event(PORT, Happening::PortState { from: Some(from.to_owned()), to: to.to_owned() });
+        lab.pass(100 * SECOND_NS).finds("link-down", &[at]);
+    }
+}
+
+#[test]
 fn a_link_that_goes_down_is_the_targets_trouble_only_on_their_device() {
     let change = |device: &str, from: &str, to: &str| {
         let mut lab = Lab::new(1);

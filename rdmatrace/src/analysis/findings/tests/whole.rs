@@ -42,7 +42,7 @@ fn the_manual_has_every_finding_and_the_true_thresholds() {
     let constants = rows!(
         stalls::STALLED_NS stalls::MOVING_PACKETS_PER_S crawls::CRAWL_NS crawls::CRAWLING_SENDS failures::SETTLE_NS
         setup::RETRY_NS leaks::LEAK_STEPS leaks::LEAK_OBJECTS leaks::LEVEL_NS rails::IMBALANCE_NS
-        rails::BUSY_BYTES_PER_S rails::UNUSED_RATIO ports::WAIT_TICKS_PER_S ports::NOTICES_PER_S
+        rails::BUSY_BYTES_PER_S rails::UNUSED_RATIO ports::WAIT_TICKS_PER_S ports::NOTICES_PER_S ports::RECUR_NS
         visibility::OPENING_NS visibility::PASSIVE_PACKETS accounting::AUDIT_NS book::LISTED_ALIKE book::GROUPS_LISTED
     );
     for (name, value) in constants {
