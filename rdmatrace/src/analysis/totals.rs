@@ -21,22 +21,20 @@ impl Totals {
         eps: EpValues::ZERO,
         evds: EvdValues::ZERO,
         srqs: SrqValues::ZERO,
-        packets: Packets {
-            tx: None,
-            rx: None,
-            may_have_wrapped: false,
-            partial: false,
-            tx_per_s: None,
-            rx_per_s: None,
-        },
+        packets: Packets::NONE,
         send_windows: None,
         recv_depths: None,
     };
 
     /// The totals of each IA in `world`.
     pub fn by_ia(world: &World) -> BTreeMap<Id, Self> {
-        let folded =
-            |ia: &Ia| Self { eps: ia.folded, evds: ia.folded_evds, srqs: ia.folded_srqs, ..Self::NONE };
+        let folded = |ia: &Ia| Self {
+            eps: ia.folded,
+            evds: ia.folded_evds,
+            srqs: ia.folded_srqs,
+            packets: ia.folded_packets.unwrap_or_default(),
+            ..Self::NONE
+        };
         let mut totals: BTreeMap<Id, Self> = world.ias.iter().map(|(id, ia)| (*id, folded(ia))).collect();
         let unknown = EpActivity::default();
         let mut activities = world.activity.iter().peekable();
@@ -57,16 +55,7 @@ impl Totals {
 
     fn absorb(&mut self, ep: &Ep, activity: &EpActivity) {
         self.eps.absorb(&activity.counters);
-        if let Some(packets) = activity.packets {
-            let add =
-                |sum: Option<u64>, more: Option<u64>| sum.into_iter().chain(more).reduce(u64::saturating_add);
-            self.packets.tx = add(self.packets.tx, packets.tx);
-            self.packets.rx = add(self.packets.rx, packets.rx);
-            self.packets.tx_per_s = add(self.packets.tx_per_s, packets.tx_per_s);
-            self.packets.rx_per_s = add(self.packets.rx_per_s, packets.rx_per_s);
-            self.packets.partial |= packets.partial;
-            self.packets.may_have_wrapped |= packets.may_have_wrapped;
-        }
+        self.packets.absorb(activity.packets.unwrap_or_default());
         if ep.life.destroyed_ns.is_none() {
             widen(&mut self.send_windows, activity.counters.get(EpCounter::SendWindow));
             widen(

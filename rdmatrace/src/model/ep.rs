@@ -164,6 +164,21 @@ pub struct Packets {
 }
 
 impl Packets {
+    /// Nothing known.
+    pub const NONE: Self =
+        Self { tx: None, rx: None, may_have_wrapped: false, partial: false, tx_per_s: None, rx_per_s: None };
+
+    /// Adds what is known of another QP's.
+    pub fn absorb(&mut self, other: Self) {
+        let add =
+            |sum: Option<u64>, more: Option<u64>| sum.into_iter().chain(more).reduce(u64::saturating_add);
+        (self.tx, self.rx) = (add(self.tx, other.tx), add(self.rx, other.rx));
+        (self.tx_per_s, self.rx_per_s) =
+            (add(self.tx_per_s, other.tx_per_s), add(self.rx_per_s, other.rx_per_s));
+        self.partial |= other.partial;
+        self.may_have_wrapped |= other.may_have_wrapped;
+    }
+
     /// These counts taken as `seconds` at the latest rates, since readings do not keep step with frames.
     pub fn steadied(self, seconds: f64) -> Self {
         let steady = |per_s: Option<u64>| per_s.map(|per_s| at_rate(per_s, seconds));

@@ -1,9 +1,10 @@
 //! Processes, adapters, completion queues, shared receive queues and memory regions.
 
+use rdmatrace_common::catalogue::Class;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{EpValues, EvdValues, IaValues, SrqValues};
+use super::{Counter, EpActivity, EpCounter, EpValues, EvdValues, IaValues, Packets, SrqValues};
 
 /// Names one object for a whole run. Pids, QP numbers and addresses are reused; an id never is.
 #[derive(
@@ -77,6 +78,26 @@ pub struct Ia {
     pub folded_evds: EvdValues,
     /// The same for SRQs.
     pub folded_srqs: SrqValues,
+    /// The packets of those EPs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folded_packets: Option<Packets>,
+}
+
+impl Ia {
+    /// Keeps the counts of an EP that is no longer listed. Its levels and rates go with it.
+    pub fn fold(&mut self, activity: &EpActivity) {
+        let mut counters = activity.counters;
+        let levels = EpCounter::ALL.iter().filter(|counter| counter.definition().class == Class::Level);
+        levels.for_each(|level| counters.set(*level, Some(0)));
+        self.folded.absorb(&counters);
+        if let Some(packets) = activity.packets {
+            self.folded_packets.get_or_insert_default().absorb(Packets {
+                tx_per_s: None,
+                rx_per_s: None,
+                ..packets
+            });
+        }
+    }
 }
 
 /// A completion queue.

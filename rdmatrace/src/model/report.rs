@@ -131,7 +131,7 @@ pub struct IaReport {
     pub send_windows: Option<(u64, u64)>,
     /// The least and greatest receive depth among them.
     pub recv_depths: Option<(u64, u64)>,
-    /// The packets of the listed EPs whose PSNs the kernel tells.
+    /// The packets of its EPs whose PSNs the kernel tells.
     #[serde(skip)]
     pub packets: Packets,
     #[serde(skip)]

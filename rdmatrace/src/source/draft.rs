@@ -3,8 +3,6 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use rdmatrace_common::catalogue::Class;
-
 use crate::model::*;
 
 /// How many destroyed EPs stay listed. The same number of EVDs and SRQs do.
@@ -228,11 +226,7 @@ impl Draft {
                 self.eps.remove(&(ep.ia, ep.qp_num));
             }
             if let (Some(activity), Some(ia)) = (world.activity.remove(&id), edit(&mut world.ias, ep.ia)) {
-                let mut counters = activity.counters;
-                let levels =
-                    EpCounter::ALL.iter().filter(|counter| counter.definition().class == Class::Level);
-                levels.for_each(|level| counters.set(*level, Some(0)));
-                ia.folded.absorb(&counters);
+                ia.fold(&activity);
             }
         } else if let Some(evd) = world.evds.remove(&id) {
             edit(&mut world.ias, evd.ia).into_iter().for_each(|ia| ia.folded_evds.absorb(&evd.counters));

@@ -118,6 +118,17 @@ fn a_reset_between_two_dumps_is_no_traffic() {
 }
 
 #[test]
+fn an_ias_packets_outlast_the_listing_of_its_eps() {
+    let mut scene = Scene::new(Engine::Probe);
+    let [old, _] = [1, 2].map(|qp_num| scene.ep(qp_num, Some(0)));
+    for psn in [0, 7] {
+        scene.frame(&[1, 2].map(|qp_num| qp(qp_num, QpState::Rts, psn * qp_num)));
+    }
+    scene.draft.forget(old);
+    assert_eq!(crate::analysis::Totals::by_ia(&scene.draft.world)[&scene.ia].packets.tx, Some(7 + 14));
+}
+
+#[test]
 fn only_a_qp_that_the_verbs_source_still_lacks_a_frame_later_is_listed() {
     let mut scene = Scene::new(Engine::Probe);
     let qps = [1, 2].map(|qp_num| qp(qp_num, QpState::Rts, 0));
