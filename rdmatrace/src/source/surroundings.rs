@@ -1,15 +1,19 @@
 //! What a process can reach and how much it may take, as /proc shows it.
 
 use std::fs;
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use procfs::process::{LimitValue, MMapPath};
 
-use crate::model::Surroundings;
+use super::ports::attribute::{self, DEVICES, entries};
+use crate::model::{Surroundings, is_active_state};
 
 /// Libraries that can move data without a verbs call, by the start of their file name.
 const BYPASS_LIBRARIES: [&str; 5] = ["libuct_ib", "libfabric.", "libnccl", "libnvshmem", "nvshmem_transport"];
 const CAP_IPC_LOCK: u32 = 14;
+/// The inode of the host's user namespace.
+const HOST_USER_NS: u64 = 0xefff_fffd;
 
 /// The surroundings of `process`, if it is alive and we may look.
 pub fn read(process: &procfs::process::Process) -> Option<Surroundings> {
@@ -24,17 +28,20 @@ pub fn read(process: &procfs::process::Process) -> Option<Surroundings> {
     // A process that is exiting has lost its mappings, and with them what this would tell.
     libraries.first()?;
 
-    let root = Path::new("/proc").join(process.pid.to_string()).join("root");
-    let entries = |path: &Path| fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
+    let folder = Path::new("/proc").join(process.pid.to_string());
     let is_active =
-        |port: &Path| fs::read_to_string(port.join("state")).is_ok_and(|state| state.contains("ACTIVE"));
-    let may_pin_freely = process.status().ok()?.capeff >> CAP_IPC_LOCK & 1 == 1;
+        |(_, port): &(_, PathBuf)| attribute::state(port, "state").is_some_and(|it| is_active_state(&it));
+    // The kernel honours the capability only in the host's user namespace, and not in a rootless container's.
+    let is_hosts =
+        fs::metadata(folder.join("ns/user")).map_or(true, |namespace| namespace.ino() == HOST_USER_NS);
+    let may_pin_freely = is_hosts && process.status().ok()?.capeff >> CAP_IPC_LOCK & 1 == 1;
     Some(Surroundings {
         verbs_library: libraries.iter().find(|name| name.starts_with("libibverbs")).cloned(),
-        device_nodes: entries(&root.join("dev/infiniband"))
-            .any(|node| node.to_string_lossy().contains("/uverbs")),
-        active_port: entries(&root.join("sys/class/infiniband"))
-            .any(|device| entries(&device.join("ports")).any(|port| is_active(&port))),
+        device_nodes: entries(&folder.join("root/dev/infiniband"))
+            .iter()
+            .any(|(name, _)| name.starts_with("uverbs")),
+        active_port: (entries(&folder.join("root/sys").join(DEVICES)).iter())
+            .any(|(_, device)| entries(&device.join("ports")).iter().any(is_active)),
         memlock_limit_bytes: match process.limits().ok()?.max_locked_memory.soft_limit {
             LimitValue::Value(bytes) if !may_pin_freely => Some(bytes),
             _ => None,
@@ -44,4 +51,21 @@ pub fn read(process: &procfs::process::Process) -> Option<Surroundings> {
             .filter(|name| BYPASS_LIBRARIES.iter().any(|start| name.starts_with(start)))
             .collect(),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::process::{Command, Stdio};
+
+    #[test]
+    fn the_root_of_a_rootless_container_is_held_to_its_memlock_limit() {
+        let mut unshare = Command::new("unshare");
+        unshare.args(["--map-root-user", "sh", "-c", "ulimit -l 32; echo; read line"]);
+        let mut child = unshare.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        child.stdout.take().unwrap().read_exact(&mut [0]).expect("this host allows user namespaces");
+        let found = super::read(&procfs::process::Process::new(child.id() as i32).unwrap());
+        child.wait().unwrap();
+        assert_eq!(found.unwrap().memlock_limit_bytes, Some(32 << 10));
+    }
 }
