@@ -47,6 +47,18 @@ fn no_counter_falls_through_churn_and_resets() {
 }
 
 #[test]
+fn a_port_is_active_while_it_carries_traffic() {
+    for (name, active) in [("ACTIVE", 1.0), ("ACTIVE_DEFER", 1.0), ("ARMED", 0.0)] {
+        let (port, mut state) = (Port { state: Some(name.to_owned()), ..Port::default() }, State::default());
+        state.step(&Frame { ports: vec![port.into()], ..Frame::default() });
+        assert_eq!(
+            samples(&Exporter::default(), &state)[r#"rdmatrace_port_active{device="",port="0"}"#],
+            active
+        );
+    }
+}
+
+#[test]
 fn a_reused_pid_has_new_series_and_the_old_ones_go() {
     let mut busy = Busy::new("node1", 1, 1);
     let (mut state, exporter) = (State::new(busy.origin.clone()), Exporter::default());

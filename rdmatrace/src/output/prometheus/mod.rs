@@ -239,7 +239,7 @@ fn add_port(all: &mut Families, port: &Port) {
         &with(&about, "link_layer", text(port.link_layer.as_ref())),
         flag(true),
     );
-    let active = port.state.as_ref().and_then(|state| flag(state == "ACTIVE"));
+    let active = port.state.as_ref().and_then(|state| flag(is_active_state(state)));
     all.gauge("port_active", "Whether the port's state is ACTIVE.", labels, active);
     all.gauge(
         "port_rate_bytes_per_second",
