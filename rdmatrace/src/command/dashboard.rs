@@ -62,8 +62,9 @@ pub async fn run(args: LiveArgs) -> Result<ExitCode> {
     let transcript = (!args.command.is_empty()).then(Transcript::create).transpose()?;
     let mut sitting = Sitting { args, began: Instant::now(), dashboard, earlier: Vec::new(), quit: false };
     let run = sitting.follow(transcript.as_ref()).await;
-    let closed = sitting.dashboard.close();
+    // Whatever becomes of the terminal, the run ends in order: it detaches, and writes the --json report.
     let ending = async { run?.finish().await }.await;
+    let closed = sitting.dashboard.close();
     transcript.map(Transcript::hand_over).transpose()?;
     let ending: Ending = ending?;
     ending.mention_running_command();

@@ -55,8 +55,8 @@ pub fn run(args: &DoctorArgs) -> Result<ExitCode> {
             reach(&mut checkup, "this shell", &Surroundings { verbs_library: Some(String::new()), ..own });
         }
     }
-    checkup.write(&mut io::stdout().lock())?;
-    Ok(if checkup.has_failed() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    let status = if checkup.has_failed() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
+    super::after_output(checkup.write(&mut io::stdout().lock()), status)
 }
 
 fn tracing(checkup: &mut Checkup, dump: &Dump) {

@@ -1,11 +1,14 @@
 //! What all live commands share: starting, stepping, signals, the final report and the exit status.
 
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, AtFlags};
+use nix::unistd::{AccessFlags, faccessat};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::analysis::State;
@@ -33,6 +36,8 @@ pub struct Run {
     fail_on: Option<Severity>,
     interrupt: Signal,
     terminate: Signal,
+    /// None under nohup.
+    hangup: Option<Signal>,
     window: Signal,
     /// After SIGUSR1, the frames to go until the state holds all that happened before the signal.
     window_ends_in: Option<usize>,
@@ -49,10 +54,7 @@ impl Ending {
     /// Says on standard error that a launched command was left running, if it was.
     pub fn mention_running_command(&self) {
         if let Some(Launched::Running { pid }) = self.launched {
-            let _ = writeln!(
-                std::io::stderr(),
-                "rdmatrace: the command is still running, untraced, as pid {pid}"
-            );
+            let _ = writeln!(io::stderr(), "rdmatrace: the command is still running, untraced, as pid {pid}");
         }
     }
 }
@@ -66,9 +68,33 @@ pub fn failure_status(report: &Report, fail_on: Option<Severity>) -> Option<u8> 
         .then_some(FOUND)
 }
 
+fn unwritable(path: &Path, option: &str) -> String {
+    format!("cannot write {path:?}; give {option} a path that you may write")
+}
+
 fn open(path: &Path, option: &str) -> Result<File> {
-    caller::open_or_create(path)
-        .with_context(|| format!("cannot write {path:?}; give {option} a path that you may write"))
+    caller::open_or_create(path).with_context(|| unwritable(path, option))
+}
+
+/// Refuses a ready file that cannot be made, before anything is launched or attached to.
+fn check_ready_file(path: &Path) -> Result<()> {
+    let folder = Path::new(".").join(path).with_file_name("");
+    let checked = match path.metadata() {
+        Ok(file) if file.is_dir() => Err(Errno::EISDIR),
+        found => faccessat(
+            AT_FDCWD,
+            if found.is_ok() { path } else { &folder },
+            AccessFlags::W_OK,
+            AtFlags::AT_EACCESS,
+        ),
+    };
+    checked.map_err(io::Error::from).with_context(|| unwritable(path, "--ready-file"))
+}
+
+/// SIGHUP, unless whoever started us has it ignored.
+fn hangups() -> Result<Option<Signal>> {
+    let ignored = procfs::process::Process::myself()?.status()?.sigign;
+    Ok((ignored >> (libc::SIGHUP - 1) & 1 == 0).then(|| signal(SignalKind::hangup())).transpose()?)
 }
 
 impl Run {
@@ -86,6 +112,7 @@ impl Run {
             }
             (_, engine) => engine.unwrap_or_default(),
         };
+        args.ready_file.as_deref().map(check_ready_file).transpose()?;
         let json = args
             .json
             .as_ref()
@@ -93,13 +120,13 @@ impl Run {
             .transpose()?;
         let [interrupt, terminate, window] =
             [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::user_defined1()].map(signal);
+        let (interrupt, terminate, hangup, window) = (interrupt?, terminate?, hangups()?, window?);
         let (interval, duration, sysfs_root) = (args.interval, args.duration, args.sysfs_root.clone());
         let sampler = Sampler::start(Plan { target, engine, interval, duration, sysfs_root }).await?;
         if let Some(path) = &args.ready_file {
             open(path, "--ready-file")?;
         }
         let state = State::new(sampler.origin.clone());
-        let (interrupt, terminate, window) = (interrupt?, terminate?, window?);
         Ok(Self {
             state,
             sampler,
@@ -107,6 +134,7 @@ impl Run {
             fail_on: args.fail_on,
             interrupt,
             terminate,
+            hangup,
             window,
             window_ends_in: None,
         })
@@ -126,6 +154,7 @@ impl Run {
                 _ = self.window.recv() => self.window_ends_in = Some(self.sampler.hurry()),
                 _ = self.interrupt.recv() => self.stop(),
                 _ = self.terminate.recv() => self.stop(),
+                Some(()) = async { self.hangup.as_mut()?.recv().await } => self.stop(),
             }
         }
     }

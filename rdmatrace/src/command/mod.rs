@@ -13,11 +13,22 @@ pub mod sim;
 pub mod stat;
 mod transcript;
 
+use std::io;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::cli::{Cli, Command};
+
+/// `status`, unless writing the output failed. A reader that has gone is no failure, and changes no verdict.
+fn after_output(printed: io::Result<()>, status: ExitCode) -> Result<ExitCode> {
+    match printed {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(error).context("cannot write to standard output")
+        }
+        _ => Ok(status),
+    }
+}
 
 /// Does what the command line asks.
 pub async fn run(cli: Cli) -> Result<ExitCode> {

@@ -156,11 +156,11 @@ pub fn run(args: &ReportArgs) -> Result<ExitCode> {
     drop(bar);
     ensure!(!reports.is_empty(), "no recording has a frame between --from and --to");
     let status = reports.iter().find_map(|report| failure_status(report, args.fail_on));
-    match (args.format, trace) {
-        (Form::Report(format), _) => write(reports, is_alone, format, &args.pattern)?,
-        (Form::Perfetto, trace) => trace.map_or(Ok(()), Trace::end)?,
-    }
-    Ok(status.unwrap_or(0).into())
+    let printed = match (args.format, trace) {
+        (Form::Report(format), _) => write(reports, is_alone, format, &args.pattern),
+        (Form::Perfetto, trace) => trace.map_or(Ok(()), Trace::end),
+    };
+    super::after_output(printed, status.unwrap_or(0).into())
 }
 
 fn write(reports: Vec<Report>, is_alone: bool, format: Format, pattern: &Pattern) -> io::Result<()> {

@@ -49,12 +49,7 @@ pub async fn run(args: StatArgs) -> Result<ExitCode> {
         output::write(io::stdout(), &ending.report, args.format, &args.pattern)
     });
     ending.mention_running_command();
-    match printed {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(anyhow::Error::new(error).context("cannot write to standard output"))
-        }
-        _ => Ok(ending.status),
-    }
+    super::after_output(printed, ending.status)
 }
 
 async fn follow(args: &StatArgs, run: &mut Run, lines: &mut Lines) -> io::Result<()> {
