@@ -12,6 +12,7 @@ use crate::analysis::{State, fleet};
 use crate::cli::{Moment, usage};
 use crate::model::{Frame, Report, Severity};
 use crate::output::human::{self, plain};
+use crate::output::lines::Lines;
 use crate::output::perfetto::Trace;
 use crate::output::{self, Format, Pattern};
 use crate::recording::{self, Reader};
@@ -146,7 +147,12 @@ pub fn run(args: &ReportArgs) -> Result<ExitCode> {
             Ok(state) => {
                 trace.as_mut().map(|trace| trace.end_run(&state)).transpose()?;
                 let mut report = state.report();
-                bar.suspend(|| own_up(&reader, &mut report));
+                bar.suspend(|| {
+                    if matches!(args.format, Form::Report(format) if format.is_bare()) {
+                        let _ = Lines::default().write_news(&mut io::stderr(), &report);
+                    }
+                    own_up(&reader, &mut report);
+                });
                 reports.push(report);
             }
             Err(why) if is_alone => bail!(why),

@@ -42,8 +42,7 @@ pub async fn run(args: StatArgs) -> Result<ExitCode> {
         if args.format == Format::Text {
             lines.write_final(&mut io::stdout(), &ending.report)?;
             writeln!(io::stdout())?;
-        } else if args.format != Format::Json {
-            // These formats have no place for findings and gaps.
+        } else if args.format.is_bare() {
             lines.write_news(&mut io::stderr(), &ending.report)?;
         }
         output::write(io::stdout(), &ending.report, args.format, &args.pattern)

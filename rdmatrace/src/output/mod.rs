@@ -35,6 +35,13 @@ pub enum Format {
     Csv,
 }
 
+impl Format {
+    /// Whether it has no place for findings and gaps, which must then be told beside it.
+    pub fn is_bare(self) -> bool {
+        matches!(self, Self::Dapl | Self::Csv)
+    }
+}
+
 /// What `--match` selects: the counters whose name, ours or uDAPL's, contains a text in any case.
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Pattern {

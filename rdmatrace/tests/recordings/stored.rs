@@ -18,6 +18,16 @@ fn stored_json(name: &str) -> Value {
     serde_json::from_slice(&fs::read(stored(name)).unwrap()).unwrap()
 }
 
+#[test]
+fn a_format_with_no_place_for_findings_has_them_on_standard_error() {
+    for format in ["csv", "dapl"] {
+        let mut report = Command::new(env!("CARGO_BIN_EXE_rdmatrace"));
+        let output =
+            report.args(["report", "--format", format]).arg(stored("run.jsonl.zst")).output().unwrap();
+        assert!(output.stderr.starts_with(b"! ERROR remote-access: "), "{output:?}");
+    }
+}
+
 /// `now` has all that `then` had, and may have more fields.
 fn assert_kept(now: &Value, then: &Value, path: &str) {
     match then {
