@@ -31,8 +31,8 @@ pub struct Selection {
     pub filters: Vec<String>,
 }
 
-/// A last resort against a guest that hangs; each test has a limit of its own.
-const VM_SECONDS_PER_TEST: u64 = 200;
+/// A last resort against a guest that hangs; each test has a limit of its own, which must come first.
+const VM_SECONDS_PER_TEST: u64 = 400;
 
 impl Selection {
     /// Runs them with the binaries that are in target/release. A place with no such test is not set up.
