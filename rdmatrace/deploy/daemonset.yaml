@@ -33,7 +33,3 @@ spec:
             requests: { cpu: 50m, memory: 128Mi }
           # For the kprobes on the connection manager, and to read other processes' /proc.
           securityContext: { privileged: true, readOnlyRootFilesystem: true }
-          volumeMounts: [{ name: tracing, mountPath: /sys/kernel/tracing }]
-      volumes:
-        - name: tracing
-          hostPath: { path: /sys/kernel/tracing }

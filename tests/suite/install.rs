@@ -8,7 +8,7 @@ use rdmatrace_tests::{Cmd, ENGINES, Suite, Test, assert_counters, cmd, on};
 /// Commands that unpack a package from $TARGET, so that the working folder has `usr/bin`.
 const PACKAGES: [(&str, &str); 3] = [
     ("deb", r#"dpkg-deb --extract "$TARGET"/dist/*.deb ."#),
-    ("rpm", r#"rpm --dbpath $PWD/db --install --badreloc --relocate /usr=$PWD/usr "$TARGET"/dist/*.rpm"#),
+    ("rpm", r#"rpm --dbpath $PWD/db -i --nodeps --badreloc --relocate /usr=$PWD/usr "$TARGET"/dist/*.rpm"#),
     ("tarball", r#"mkdir usr; tar -xf "$TARGET"/dist/*.tar.gz -C usr --strip-components 1"#),
 ];
 

@@ -15,6 +15,21 @@ const SUMMARY: &str = "Shows what a running RDMA verbs program is doing";
 const DESCRIPTION: &str =
     "Live counters for each adapter, queue pair and completion queue, and the cause of each failure.";
 const UNIT: &str = "lib/systemd/system/rdmatrace.service";
+/// What removing a package does to the service, and what upgrading it does. The host may not run systemd.
+const STOP: &str = "systemctl disable --now rdmatrace.service 2>/dev/null || true";
+const RESTART: &str =
+    "{ systemctl daemon-reload && systemctl try-restart rdmatrace.service; } 2>/dev/null || true";
+/// The shells' folders are ours too, or they would be left behind on a host without that shell.
+const RPM_FILES: &str = "\
+/usr/bin/*
+/usr/lib/systemd/system/*
+/usr/share/bash-completion
+/usr/share/fish
+/usr/share/zsh
+/usr/share/man/man1/*
+/usr/share/doc/rdmatrace
+%license /usr/share/licenses/rdmatrace
+";
 
 /// Makes the packages in target/dist.
 pub fn make(sh: &Shell) -> Result<()> {
@@ -73,18 +88,23 @@ fn deb(sh: &Shell, out: &Path) -> Result<PathBuf> {
          Description: {SUMMARY}\n {DESCRIPTION}\n"
     );
     sh.write_file("root/DEBIAN/control", control)?;
-    cmd!(sh, "chmod 755 root/DEBIAN").quiet().run()?;
+    sh.write_file("root/DEBIAN/prerm", format!("#!/bin/sh\n[ \"$1\" != remove ] || {STOP}\n"))?;
+    sh.write_file("root/DEBIAN/postinst", format!("#!/bin/sh\n[ -z \"$2\" ] || {RESTART}\n"))?;
+    cmd!(sh, "chmod 755 root/DEBIAN root/DEBIAN/prerm root/DEBIAN/postinst").quiet().run()?;
     let package = out.join(format!("rdmatrace_{VERSION}_amd64.deb"));
     cmd!(sh, "dpkg-deb --root-owner-group -Zgzip --build root {package}").ignore_stdout().run()?;
     Ok(package)
 }
 
 fn rpm(sh: &Shell, out: &Path) -> Result<PathBuf> {
-    let files = cmd!(sh, "find root -type f -not -path */doc/* -printf '/%P\n'").read()?;
+    let licences = sh.create_dir("root/usr/share/licenses/rdmatrace")?;
+    let doc = "root/usr/share/doc/rdmatrace";
+    cmd!(sh, "mv {doc}/LICENSE-APACHE {doc}/LICENSE-MIT {licences}").quiet().run()?;
     let specification = format!(
         "Name: rdmatrace\nVersion: {VERSION}\nRelease: 1\nSummary: {SUMMARY}\nLicense: {LICENCE}\n\
          AutoReqProv: no\nRecommends: libibverbs, librdmacm\n%description\n{DESCRIPTION}\n\
-         %install\ncp -a %{{_topdir}}/root/usr %{{buildroot}}\n%files\n/usr/share/doc/rdmatrace\n{files}\n"
+         %install\ncp -a %{{_topdir}}/root/usr %{{buildroot}}\n\
+         %post\n[ \"$1\" = 1 ] || {RESTART}\n%preun\n[ \"$1\" != 0 ] || {STOP}\n%files\n{RPM_FILES}"
     );
     sh.write_file("rdmatrace.spec", specification)?;
     let name = format!("rdmatrace-{VERSION}-1.x86_64.rpm");
