@@ -85,7 +85,9 @@ impl Streams {
 fn copy(mut from: impl Read + Send + 'static, to: BorrowedFd<'_>) -> io::Result<JoinHandle<()>> {
     let mut to = File::from(to.try_clone_to_owned()?);
     Ok(thread::spawn(move || {
-        let _ = io::copy(&mut from, &mut to);
+        // Behind `dyn`, the copy does not splice. A splice that waits writes at a stale offset, over what else has
+        // been written to that file meanwhile.
+        let _ = io::copy(&mut from as &mut dyn Read, &mut to);
         let _ = io::copy(&mut from, &mut io::sink());
     }))
 }
