@@ -11,8 +11,8 @@ pub struct Totals {
     pub evds: EvdValues,
     pub srqs: SrqValues,
     pub packets: Packets,
-    pub send_windows: Option<(u64, u64)>,
-    pub recv_depths: Option<(u64, u64)>,
+    pub send_windows: Spread,
+    pub recv_depths: Spread,
 }
 
 impl Totals {
@@ -22,8 +22,8 @@ impl Totals {
         evds: EvdValues::ZERO,
         srqs: SrqValues::ZERO,
         packets: Packets::NONE,
-        send_windows: None,
-        recv_depths: None,
+        send_windows: Spread::Empty,
+        recv_depths: Spread::Empty,
     };
 
     /// The totals of each IA in `world`.
@@ -57,11 +57,10 @@ impl Totals {
         self.eps.absorb(&activity.counters);
         self.packets.absorb(activity.packets.unwrap_or_default());
         if ep.life.destroyed_ns.is_none() {
-            widen(&mut self.send_windows, activity.counters.get(EpCounter::SendWindow));
-            widen(
-                &mut self.recv_depths,
-                activity.counters.get(EpCounter::RecvDepth).filter(|_| ep.srq.is_none()),
-            );
+            self.send_windows.widen(activity.counters.get(EpCounter::SendWindow));
+            if ep.srq.is_none() {
+                self.recv_depths.widen(activity.counters.get(EpCounter::RecvDepth));
+            }
         }
     }
 
@@ -85,9 +84,25 @@ impl Totals {
     }
 }
 
-fn widen(range: &mut Option<(u64, u64)>, value: Option<u64>) {
-    if let Some(value) = value {
-        *range =
-            Some(range.map_or((value, value), |(least, greatest)| (least.min(value), greatest.max(value))));
+/// The least and the greatest of a level, among some QPs. Like a sum, it is unknown if any part is.
+#[derive(Clone, Copy)]
+pub enum Spread {
+    Empty,
+    Known(u64, u64),
+    Unknown,
+}
+
+impl Spread {
+    fn widen(&mut self, level: Option<u64>) {
+        *self = match (*self, level) {
+            (Self::Empty, Some(level)) => Self::Known(level, level),
+            (Self::Known(least, greatest), Some(level)) => Self::Known(least.min(level), greatest.max(level)),
+            _ => Self::Unknown,
+        };
+    }
+
+    /// Its ends, if it has any.
+    pub fn ends(self) -> Option<(u64, u64)> {
+        if let Self::Known(least, greatest) = self { Some((least, greatest)) } else { None }
     }
 }

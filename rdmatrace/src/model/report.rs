@@ -127,7 +127,7 @@ pub struct IaReport {
     pub recent_totals: EpValues,
     #[serde(skip)]
     pub recent_evd_totals: EvdValues,
-    /// The least and greatest send window among the EPs that exist.
+    /// The least and greatest send window among the EPs that exist; null if that of any is unknown.
     pub send_windows: Option<(u64, u64)>,
     /// The least and greatest receive depth among them.
     pub recv_depths: Option<(u64, u64)>,

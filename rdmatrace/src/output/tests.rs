@@ -123,6 +123,18 @@ fn checks_are_bad_only_where_every_post_was_seen() {
 }
 
 #[test]
+fn the_range_of_windows_is_unknown_if_that_of_any_qp_is() {
+    for (busy, window) in [(Some(9), "0..9^9"), (None, "-")] {
+        let mut specimen = Specimen::new(3);
+        for level in [EpCounter::SendWindow, EpCounter::SendWindowMax] {
+            specimen.activity(1).counters.set(level, busy);
+        }
+        let line = printed(|out| Lines::new(false).write_interval(out, &specimen.tick()));
+        assert_eq!(field(&line, "window="), [window]);
+    }
+}
+
+#[test]
 fn news_is_told_once() {
     let report = Report { recent_cost_ns: Some(300_000_000), ..troubled() };
     let mut lines = Lines::new(false);
