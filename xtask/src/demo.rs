@@ -10,12 +10,11 @@ use crate::compile::{self, GENERATOR, TRACER};
 use crate::vm::{Job, Kernel};
 
 /// The guest's part. The rate leaves the emulated machine time to draw, one QP fails after a while so that
-/// there is a finding to read, and the script's arguments go to the tracer.
+/// there is a finding to read, and the script's arguments go to the tracer. The generator is launched, so that
+/// the finding can prove its cause.
 const SCRIPT: &str = r#"
-rdmatrace-gen --qps 3 --rate 300 --events --fault remote-access-overrun --fault-after 10s \
-  --ready-file /run/ready --wait-before-traffic /run/counting >/dev/null &
-until [[ -e /run/ready ]]; do kill -0 $! 2>/dev/null || exit; sleep 0.1; done
-exec rdmatrace --pid $! --ready-file /run/counting "$@"
+exec rdmatrace "$@" -- sh -c \
+  'exec rdmatrace-gen --qps 3 --rate 300 --events --fault remote-access-overrun --fault-after 10s >/dev/null'
 "#;
 
 /// What the demo takes.
@@ -36,7 +35,7 @@ impl Demo {
         let mut command = Vec::from(["bash", "-c", SCRIPT, "demo"].map(String::from));
         command.extend(self.duration.map(|time| format!("--duration={time}")));
         eprintln!(
-            "xtask: booting a virtual machine with Soft-RoCE, where rdmatrace attaches to generated traffic"
+            "xtask: booting a virtual machine with Soft-RoCE, where rdmatrace traces generated traffic"
         );
         Job { kernel: self.kernel, out: None, timeout: None, no_terminal: false, command }.run(sh)
     }
