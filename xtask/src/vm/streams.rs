@@ -91,3 +91,23 @@ fn copy(mut from: impl Read + Send + 'static, to: BorrowedFd<'_>) -> io::Result<
         let _ = io::copy(&mut from, &mut io::sink());
     }))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_that_waits_overwrites_nothing() {
+        let folder = xshell::Shell::new().unwrap().create_temp_dir().unwrap();
+        let path = folder.path().join("log");
+        let (mut log, (from, mut guest)) = (File::create(&path).unwrap(), io::pipe().unwrap());
+        let copier = copy(from, log.as_fd()).unwrap();
+        // Time to start waiting. With too little, the test only proves less.
+        thread::sleep(std::time::Duration::from_millis(50));
+        write!(log, "first ").unwrap();
+        write!(guest, "second").unwrap();
+        drop(guest);
+        copier.join().unwrap();
+        assert_eq!(std::fs::read_to_string(path).unwrap(), "first second");
+    }
+}
