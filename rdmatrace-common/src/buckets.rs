@@ -24,6 +24,9 @@ impl Scale {
     #[inline(always)]
     pub fn index(self, value: u64) -> usize {
         let units = value >> self.unit_bits;
+        if self.grouping_bits == 0 {
+            return (units.min(u32::MAX.into()) << 1 | 1).ilog2() as usize;
+        }
         let shift = (units | 1 << self.grouping_bits).ilog2() - self.grouping_bits;
         let index = ((shift as usize) << self.grouping_bits) + (units >> shift) as usize;
         index.min(self.len - 1)

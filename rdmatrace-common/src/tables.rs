@@ -22,10 +22,21 @@ pub const RING_BUDGET: u64 = 1 << 20;
 /// The buckets of the table of claims.
 pub const CLAIM_BUCKETS: u32 = 1 << 15;
 
-/// One piece of a ring.
-pub type Chunk = [Kept; CHUNK_REQUESTS as usize];
 /// One bucket of the table of claims.
 pub type Claims = [Word; 8];
+
+/// One piece of a ring. It runs backwards, so that a shallow queue uses only what lies next to the slot that follows.
+#[derive(FromBytes, KnownLayout)]
+#[repr(C)]
+pub struct Chunk([Kept; CHUNK_REQUESTS as usize]);
+
+impl Chunk {
+    /// The place of request `seq`, if this is its piece.
+    #[inline(always)]
+    pub fn place(&self, seq: u64) -> &Kept {
+        &self.0[(!seq % CHUNK_REQUESTS) as usize]
+    }
+}
 
 /// Names a queue among those that exist at one time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, FromBytes, IntoBytes, Immutable)]
@@ -44,6 +55,11 @@ impl Key {
     /// The number of every SRQ.
     pub const SRQ: u32 = 2 << 24;
 
+    #[inline(always)]
+    fn number_and_pid(self) -> u64 {
+        u64::from(self.pid) << 32 | u64::from(self.number)
+    }
+
     /// The key of a QP of process `pid`.
     #[inline(always)]
     pub fn of_qp(pid: u32, qp: &verbs::Qp) -> Self {
@@ -55,11 +71,11 @@ impl Key {
 #[derive(FromBytes, IntoBytes, KnownLayout)]
 #[repr(C)]
 pub struct Identity {
-    /// The slot's number in its engine's table; never zero.
-    pub id: Word,
     pub address: Word,
     /// The key's number in the low half, and its pid in the high one.
     pub number_and_pid: Word,
+    /// The slot's number in its engine's table; never zero.
+    pub id: Word,
     /// When the slot was taken; zero until the rest is filled in.
     pub born_ns: Word,
     /// Whether the queue was destroyed, so that these counts are final.
@@ -74,8 +90,14 @@ impl Identity {
     pub fn begin(&self, id: u64, key: Key, late: bool) {
         self.id.set(id);
         self.address.set(key.address);
-        self.number_and_pid.set(u64::from(key.pid) << 32 | u64::from(key.number));
+        self.number_and_pid.set(key.number_and_pid());
         self.late.set(late.into());
+    }
+
+    /// Whether it is for the queue `key`.
+    #[inline(always)]
+    pub fn is(&self, key: Key) -> bool {
+        self.address.get() == key.address && self.number_and_pid.get() == key.number_and_pid()
     }
 
     /// The queue that it is for.
@@ -83,6 +105,26 @@ impl Identity {
     pub fn key(&self) -> Key {
         let both = self.number_and_pid.get();
         Key { address: self.address.get(), number: both as u32, pid: (both >> 32) as u32 }
+    }
+}
+
+/// The state of a queue.
+pub trait Identified {
+    /// Which queue it is for.
+    fn identity(&self) -> &Identity;
+}
+
+impl Identified for Qp {
+    #[inline(always)]
+    fn identity(&self) -> &Identity {
+        &self.identity
+    }
+}
+
+impl Identified for Cq {
+    #[inline(always)]
+    fn identity(&self) -> &Identity {
+        &self.identity
     }
 }
 
@@ -124,7 +166,6 @@ pub mod cell {
 #[derive(FromBytes, KnownLayout)]
 #[repr(C)]
 pub struct Qp {
-    pub identity: Identity,
     /// The sequence number of the next request.
     pub head: Word,
     /// That of the oldest request that is not retired.
@@ -144,6 +185,8 @@ pub struct Qp {
     pub disordered: Word,
     /// Whether some completed request was not timed.
     pub sampled: Word,
+    /// What every request needs comes before it, and with its key fills two cache lines of an inline slot.
+    pub identity: Identity,
     /// How many SGEs of a request may be read; zero for the general limit.
     pub max_sges: Word,
     pub cells: [Word; cell::COUNT],

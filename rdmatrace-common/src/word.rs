@@ -44,6 +44,14 @@ impl Word {
         unsafe { self.0.get().write_volatile(value) }
     }
 
+    /// Makes it zero, without taking its cache line from other cores if it is so already.
+    #[inline(always)]
+    pub fn clear(&self) {
+        if self.is_set() {
+            self.set(0);
+        }
+    }
+
     /// Its address, for an atomic instruction.
     #[inline(always)]
     pub fn as_ptr(&self) -> *mut u64 {

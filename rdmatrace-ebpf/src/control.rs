@@ -6,7 +6,7 @@ use aya_ebpf::bindings::BPF_RB_AVAIL_DATA;
 use aya_ebpf::helpers::{bpf_ringbuf_output, bpf_send_signal_thread};
 use aya_log_ebpf::debug;
 use rdmatrace_common::calls::{CALL_RING_BYTES, Call, Point, Thread};
-use rdmatrace_common::count::{Engine, life};
+use rdmatrace_common::count::{Engine, life, within};
 use rdmatrace_common::functions::{Function, Registration, Role};
 use rdmatrace_common::tables::{Cq, Key};
 use rdmatrace_common::verbs::{self, DeviceAttr, MrInitAttr, QpAttr, QpInitAttr};
@@ -158,12 +158,11 @@ pub fn met(thread: &mut Thread, role: u8, address: u64) {
 
 /// The probe at `address` says that the process's libraries have changed.
 #[inline(always)]
-pub fn loader(thread: &mut Thread, address: u64) -> Option<()> {
+pub fn loader(thread: &mut Thread, address: u64) {
     let call = &mut thread.aside;
     (call.code, call.pid, call.tid) = (Role::Loader.with(0).code(), thread.call.pid, thread.call.tid);
     call.address = address;
     send(call);
-    None
 }
 
 /// Adds the object's function pointers if the tracer does not know them, sends `call`, and holds the thread if need be.
@@ -182,7 +181,7 @@ fn send(call: &mut Call) {
     {
         let pointers = &call.pointers;
         let [hash] = Probe::UNTIMED.repeat(words as u64, [start as u64], |index, [hash]| {
-            *hash = (hash.rotate_left(29) ^ pointers.get(index as usize).unwrap_or(&0))
+            *hash = (hash.rotate_left(29) ^ within(pointers, index as usize).unwrap_or(&0))
                 .wrapping_mul(0x9e37_79b9_7f4a_7c15);
             true
         });

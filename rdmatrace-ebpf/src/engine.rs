@@ -6,8 +6,7 @@ use core::mem::MaybeUninit;
 
 use aya_ebpf::helpers::{bpf_copy_from_user, bpf_ktime_get_ns, bpf_loop};
 use rdmatrace_common::count::{Engine, claims, obscured, poll};
-use rdmatrace_common::request::Kept;
-use rdmatrace_common::tables::{CHUNK_REQUESTS, Claims, Cq, Qp, Shared};
+use rdmatrace_common::tables::{Chunk, Claims, Cq, Qp, Shared};
 use rdmatrace_common::word::Word;
 use zerocopy::FromBytes;
 
@@ -134,14 +133,13 @@ impl Engine for Probe {
     }
 
     #[inline(always)]
-    fn place<'a>(self, qp: &Qp, index: u64, make: bool) -> Option<&'a Kept> {
-        let key = (qp.identity.id.get() << 32) | (index / CHUNK_REQUESTS);
-        let chunk = match maps::get(&CHUNKS, &key) {
+    fn chunk<'a>(self, qp: &Qp, number: u64, make: bool) -> Option<&'a Chunk> {
+        let key = (qp.identity.id.get() << 32) | number;
+        match maps::get(&CHUNKS, &key) {
             // SAFETY: the pointer is to a value of the map.
-            None if make => unsafe { &*maps::get_or_make(&CHUNKS, &key)? },
-            chunk => chunk?,
-        };
-        chunk.get((index % CHUNK_REQUESTS) as usize)
+            None if make => Some(unsafe { &*maps::get_or_make(&CHUNKS, &key)? }),
+            chunk => chunk,
+        }
     }
 
     #[inline(always)]

@@ -18,7 +18,7 @@ use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::bpf_get_attach_cookie;
 use aya_ebpf::macros::{uprobe, uretprobe};
 use aya_ebpf::programs::{ProbeContext, RetProbeContext};
-use rdmatrace_common::calls::{Cookie, Point, THUNK_START};
+use rdmatrace_common::calls::{Cookie, Point, THUNK_START, Thread};
 use rdmatrace_common::count::Engine;
 use rdmatrace_common::functions::{Function, Role};
 
@@ -40,6 +40,19 @@ fn verbs_return(context: RetProbeContext) {
 
 #[inline(always)]
 fn enter(registers: &pt_regs) -> Option<()> {
+    let thread = admit(registers)?;
+    let function = Function::from_code(thread.call.code)?;
+    if function.role >= Role::Open {
+        control::enter(thread, function);
+    } else {
+        data::enter(thread, function, registers.rax as i32);
+    }
+    None
+}
+
+/// The running thread, with its call filled in, if that is one to count. Its frame is gone before the counting's begin.
+#[inline(never)]
+fn admit(registers: &pt_regs) -> Option<&'static mut Thread> {
     let Current { pid, thread } = Current::get(true)?;
     let cookie = if settings().cookies != 0 {
         // SAFETY: the registers are the program's context.
@@ -52,7 +65,8 @@ fn enter(registers: &pt_regs) -> Option<()> {
     let function = Function::from_code(cookie.code)?;
     *if cookie.stepped == 0 { &mut thread.traps[0] } else { &mut thread.traps[1] } += 1;
     if function.role == Role::Loader {
-        return control::loader(thread, registers.rip);
+        control::loader(thread, registers.rip);
+        return None;
     }
     // No function of the data path calls itself, so the last call was left by longjmp, whatever the stack still holds.
     let is_again = function.role < Role::Open && thread.call.code == function.code();
@@ -68,15 +82,10 @@ fn enter(registers: &pt_regs) -> Option<()> {
     let call = &mut thread.call;
     call.code = function.code();
     call.arguments = [registers.rdi, registers.rsi, registers.rdx, registers.rcx, registers.r8, registers.r9];
-    if function.role >= Role::Open {
-        control::enter(thread, function);
-    } else {
-        data::enter(thread, function, registers.rax as i32);
-    }
     if function.role.needs_return() {
         thread.stack = registers.rsp;
     }
-    None
+    Some(thread)
 }
 
 /// Whether the first argument points to the function that was hit, or to another tracer's wrapper in its place.

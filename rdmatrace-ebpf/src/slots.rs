@@ -5,19 +5,13 @@ use aya_ebpf::maps::HashMap;
 use rdmatrace_common::calls::{Recent, Thread};
 use rdmatrace_common::count::{Engine, life};
 use rdmatrace_common::functions::Role;
-use rdmatrace_common::tables::{Cq, Identity, Key, Qp};
+use rdmatrace_common::tables::{Cq, Identified, Key, Qp};
 use rdmatrace_common::verbs;
 use zerocopy::FromZeros;
 
 use crate::control;
 use crate::engine::Probe;
 use crate::maps::{self, CQS, GLOBALS, INDEX, QPS, TARGETS};
-
-#[inline(always)]
-fn identity<T>(slot: &T) -> &Identity {
-    // SAFETY: the slots of both maps start with their identity.
-    unsafe { &*core::ptr::from_ref(slot).cast() }
-}
 
 /// The slot of the queue `key`.
 #[inline(always)]
@@ -27,12 +21,17 @@ pub fn find<'a, T>(map: &HashMap<u32, T>, key: &Key) -> Option<&'a T> {
 
 /// Gives the queue `key` a slot, which `fill` completes. A `late` queue keeps one that another thread just gave it.
 #[inline(always)]
-pub fn take<'a, T>(map: &HashMap<u32, T>, key: &Key, late: bool, fill: impl FnOnce(&T)) -> Option<&'a T> {
+pub fn take<'a, T: Identified>(
+    map: &HashMap<u32, T>,
+    key: &Key,
+    late: bool,
+    fill: impl FnOnce(&T),
+) -> Option<&'a T> {
     let id = Probe::UNTIMED.add(&GLOBALS.last_id, 1) as u32 + 1;
     if let Some(slot) = maps::get_or_make(map, &id) {
         // SAFETY: it is a value of the map.
         let slot = unsafe { &*slot };
-        let identity = identity(slot);
+        let identity = slot.identity();
         identity.begin(id.into(), *key, late);
         fill(slot);
         if INDEX.insert(key, id, if late { BPF_NOEXIST } else { BPF_ANY }.into()).is_ok() {
@@ -53,9 +52,6 @@ pub fn release(key: &Key, id: u32) {
     if maps::get(&INDEX, key) == Some(&id) {
         let _ = INDEX.remove(key);
     }
-    let identity =
-        maps::get(&QPS, &id).map(|qp| &qp.identity).or_else(|| maps::get(&CQS, &id).map(|cq| &cq.identity));
-    identity.into_iter().for_each(|identity| identity.dead.set(1));
 }
 
 /// Gives a slot to a QP or SRQ that existed before we watched, and returns its id. Its CQs are zero if unknown.
@@ -78,7 +74,7 @@ fn adopt_qp<'a>(key: &Key, send_cq: u64, recv_cq: u64) -> Option<&'a Qp> {
 
 /// The slot in `map` of the queue at `address`, from the thread's memory `which` if that still holds, or else by `look_up`.
 #[inline(always)]
-fn recall<'a, T>(
+fn recall<'a, T: Identified>(
     map: &HashMap<u32, T>,
     thread: &mut Thread,
     which: usize,
@@ -92,7 +88,7 @@ fn recall<'a, T>(
         return Some(slot);
     }
     let slot = look_up(thread)?;
-    thread.recent[which] = Recent { address, slot: identity(slot).id.get() as u32, last_id };
+    thread.recent[which] = Recent { address, slot: slot.identity().id.get() as u32, last_id };
     Some(slot)
 }
 

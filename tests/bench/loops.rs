@@ -7,8 +7,10 @@ use crate::{bpftrace, floor};
 /// Each loop, and the writes in one of its rounds.
 const LOOPS: [(&str, u64); 4] = [("empty", 0), ("post", 1), ("batch", 16), ("wr", 1)];
 const QP_COUNTS: [u64; 3] = [1, 4, 1000];
-const ROUNDS: u64 = 80_000;
-/// A slice visits every QP twice, so that it pays for their cache misses and for the requests that are timed.
+/// Under uprobes. A slice visits every QP twice, so that it pays for their cache misses.
+const FEW_ROUNDS: u64 = 80_000;
+/// Otherwise. A slice then lasts about as long, and has its share of the requests that the inline engine times.
+const MANY_ROUNDS: u64 = 2_000_000;
 const SLICES: u64 = 40;
 /// The watchers take turns, so that a slow spell of the machine hits them alike.
 const TURNS: usize = 3;
@@ -23,7 +25,7 @@ enum Watcher {
 
 pub fn run(t: &Test) {
     println!("Nanoseconds: a round alone, then what each watcher adds, and that as a share of bpftrace's.");
-    println!("Each is the best of {} slices of {} rounds.", TURNS as u64 * SLICES, ROUNDS / SLICES);
+    println!("Each is the best of {} slices.", TURNS as u64 * SLICES);
     println!("The floor is empty programs at the probe engine's points.\n");
     let names = ["floor"].into_iter().chain(ENGINES.iter().map(|engine| engine.0));
     let heads: String = names.map(|name| format!("{name:>10}{:>8}", "ratio")).collect();
@@ -59,11 +61,13 @@ pub fn run(t: &Test) {
 
 /// A watcher that did not count every round has no time to report.
 fn round_ns(t: &Test, watcher: Watcher, round: &str, writes: u64, qps: u64) -> f64 {
-    let arguments = format!("{ROUNDS} {qps} --slices {SLICES}");
+    let is_quick = matches!(watcher, Watcher::Nobody | Watcher::Rdmatrace(Engine("inline")));
+    let rounds = if is_quick { MANY_ROUNDS } else { FEW_ROUNDS };
+    let arguments = format!("{rounds} {qps} --slices {SLICES}");
     let program = cmd!("verbs-loop {round} {arguments}");
     let output = match watcher {
         Watcher::Nobody => t.run(&program).success().stdout,
-        Watcher::Bpftrace => bpftrace::trace_loop(t, round, &arguments, ROUNDS),
+        Watcher::Bpftrace => bpftrace::trace_loop(t, round, &arguments, rounds),
         Watcher::Floor => {
             let mut target = t.spawn(&program);
             target.wait_for_output("ready");
@@ -76,8 +80,8 @@ fn round_ns(t: &Test, watcher: Watcher, round: &str, writes: u64, qps: u64) -> f
             let tracer = t.attach(engine.stat(), &[target.pid()]);
             let output = target.wait().success().stdout;
             let report = tracer.finish();
-            assert_counters(engine.0, &report.only_ia()["totals"], &[("post_write", ROUNDS * writes)]);
-            assert_counters(engine.0, &report.only_ia()["evd_totals"], &[("polls", ROUNDS)]);
+            assert_counters(engine.0, &report.only_ia()["totals"], &[("post_write", rounds * writes)]);
+            assert_counters(engine.0, &report.only_ia()["evd_totals"], &[("polls", rounds)]);
             output
         }
     };

@@ -13,11 +13,10 @@ pub mod tally;
 #[cfg(test)]
 mod tests;
 
-pub use ring::place_of;
+pub use ring::{is_written, piece_of};
 use zerocopy::FromBytes;
 
-use crate::request::Kept;
-use crate::tables::{Claims, Cq, Qp, Shared};
+use crate::tables::{Chunk, Claims, Cq, Qp, Shared};
 use crate::word::Word;
 
 /// How the counting reads the target, finds its tables and changes them.
@@ -32,12 +31,19 @@ pub trait Engine: Copy {
     ///
     /// All that changes from step to step is in `state`, because older BPF verifiers look at one step only, and
     /// would take any other variable's first value for a constant.
+    #[inline(always)]
     fn repeat<const N: usize>(
         self,
         limit: u64,
-        state: [u64; N],
+        mut state: [u64; N],
         step: impl Fn(u64, &mut [u64; N]) -> bool,
-    ) -> [u64; N];
+    ) -> [u64; N] {
+        let mut index = 0;
+        while index < limit && step(index, &mut state) {
+            index += 1;
+        }
+        state
+    }
 
     /// Adds to `word`, and returns what it held.
     fn add(self, word: &Word, amount: u64) -> u64;
@@ -54,8 +60,8 @@ pub trait Engine: Copy {
     /// What all queues share.
     fn shared<'a>(self) -> &'a Shared;
 
-    /// Place `index` in the ring of `qp`. If it has no memory yet, it gets some only if `make` is set.
-    fn place<'a>(self, qp: &Qp, index: u64, make: bool) -> Option<&'a Kept>;
+    /// Piece `number` of the ring of `qp`. If it has no memory yet, it gets some only if `make` is set.
+    fn chunk<'a>(self, qp: &Qp, number: u64, make: bool) -> Option<&'a Chunk>;
 
     /// The QP that a completion on `cq` names.
     fn qp_numbered<'a>(self, cq: &Cq, qp_num: u32) -> Option<&'a Qp>;
@@ -65,6 +71,16 @@ pub trait Engine: Copy {
 
     /// Bucket `index` of the table of claims.
     fn claims<'a>(self, index: u32) -> Option<&'a Claims>;
+
+    /// Does `work` that is rare, and that an engine may want to keep out of the usual path's registers.
+    #[inline(always)]
+    fn aside<T>(self, work: impl FnOnce() -> T) -> T {
+        work()
+    }
+
+    /// Says that `word` will soon be changed.
+    #[inline(always)]
+    fn prefetch(self, _word: &Word) {}
 
     /// Like [`Self::add`], on a word that any thread may be changing even where the engine has `qp` to itself.
     #[inline(always)]
@@ -93,6 +109,9 @@ pub trait Engine: Copy {
     /// Makes `word` at least `value`. Of three racing threads, one may fail to.
     #[inline(always)]
     fn raise(self, word: &Word, value: u64) {
+        if Self::ALONE {
+            return word.set(word.get().max(value));
+        }
         let attempt = || {
             let old = word.get();
             old >= value || self.replace(word, old, value)
@@ -110,9 +129,9 @@ pub fn obscured(value: u64) -> u64 {
 
 /// Item `index`, if there is one.
 ///
-/// The compiler would drop a check that it can prove, though the verifier cannot follow the proof; and the verifier
-/// would go through all that follows once for each value that the index can have.
+/// The compiler would drop a check that it can prove, though the verifier cannot follow the proof, or work out the
+/// address before the check; and the verifier would go through all that follows once for each value of the index.
 #[inline(always)]
-fn within<const N: usize, T>(items: &[T; N], index: usize) -> Option<&T> {
-    items.get(obscured(index as u64) as usize)
+pub fn within<const N: usize, T>(items: &[T; N], index: usize) -> Option<&T> {
+    (index < N).then(|| &items[(obscured(index as u64) as usize).min(N - 1)])
 }

@@ -1,6 +1,8 @@
 //! Counts polls and completions, and times the requests that they retire.
 
-use super::ring::{Retired, Ring};
+use core::hint::cold_path;
+
+use super::ring::{Retired, Ring, signaled};
 use super::{Engine, within};
 use crate::buckets::LATENCY;
 use crate::catalogue::{EpCounter, EvdCounter};
@@ -34,23 +36,21 @@ pub fn polled<E: Engine>(engine: E, cq: &Cq, array: u64, result: i32) {
         *read += 1;
         count_status(engine, cq, wc.status);
         let Some(qp) = engine.qp_numbered(cq, wc.qp_num) else { return true };
-        let receive = verbs::is_receive(wc.opcode);
-        if wc.status == 0 {
-            // A program that polls this way needs no claims.
-            let claims = if receive { &qp.recv_claims } else { &qp.send_claims };
-            if claims.is_set() {
-                claims.set(0);
-            }
-        }
-        if wc.status == 0 && receive {
+        // A program that polls this way needs no claims.
+        if wc.status != 0 {
+            engine.sent_or_failed(cq, qp, wc.wr_id, wc.status, u64::from(wc.vendor_err) + 1);
+        } else if verbs::is_receive(wc.opcode) {
+            qp.recv_claims.clear();
             engine.add(qp.cell(EpCounter::RecvCompletions), 1);
             received(engine, qp, wc.opcode, wc.wc_flags, wc.byte_len);
         } else {
-            engine.sent_or_failed(cq, qp, wc.wr_id, wc.status, u64::from(wc.vendor_err) + 1);
+            qp.send_claims.clear();
+            engine.sent_or_failed(cq, qp, wc.wr_id, 0, 0);
         }
         true
     });
     if read != result as u64 {
+        cold_path();
         engine.add_shared(&engine.shared().unread_calls, 1);
     }
 }
@@ -95,14 +95,23 @@ pub fn sent_or_failed<E: Engine>(
     vendor_error: u64,
 ) -> bool {
     if status != 0 {
-        return failed(engine, cq, qp, [wr_id, status.into(), vendor_error]);
+        return engine.aside(move || failed(engine, cq, qp, [wr_id, status.into(), vendor_error]));
     }
+    match (qp.matching.get() == matching::SURE).then(|| Ring::of(engine, qp).retire_next(wr_id)).flatten() {
+        Some(retired) => time(engine, qp, retired),
+        None => engine.aside(move || sent_out_of_turn(engine, qp, wr_id)),
+    }
+    engine.add(qp.cell(EpCounter::SendCompletions), 1);
+    false
+}
+
+#[inline(always)]
+fn sent_out_of_turn<E: Engine>(engine: E, qp: &Qp, wr_id: u64) {
     let sure = qp.matching.get() == matching::SURE;
     // Among wr_ids that vary, a match is taken for certain even though earlier requests were not seen.
     let varied = !sure && qp.cell(EpCounter::SendCompletions).is_set() && qp.last_wr_id.get() != wr_id;
     let may_learn = (sure || varied) && qp.signaling.get() == signaling::UNKNOWN;
     let retired = Ring::of(engine, qp).retire(wr_id, false, may_learn, |_, _| {});
-    engine.add(qp.cell(EpCounter::SendCompletions), 1);
     if !sure {
         qp.last_wr_id.set(wr_id);
     }
@@ -111,7 +120,7 @@ pub fn sent_or_failed<E: Engine>(
             if !sure {
                 qp.matching.set(matching::SURE);
             }
-            time(engine, qp, &retired);
+            time(engine, qp, retired);
         }
         // Before the first match, a late QP is still completing requests that we did not see.
         None if sure && qp.identity.late.is_set() && !qp.tail.is_set() => {
@@ -121,16 +130,19 @@ pub fn sent_or_failed<E: Engine>(
         None if sure => qp.matching.set(matching::LOST),
         _ => {}
     }
-    false
 }
 
 #[inline(always)]
-fn time<E: Engine>(engine: E, qp: &Qp, retired: &Retired) {
-    let posted_ns = retired.stamp_ns;
-    if posted_ns & 1 == 1 {
-        return qp.sampled.set(1);
+fn time<E: Engine>(engine: E, qp: &Qp, Retired { stamp_ns, shape, run_ns }: Retired) {
+    match stamp_ns & 1 {
+        0 => engine.aside(move || record_all(engine, qp, shape, stamp_ns, run_ns)),
+        _ => qp.sampled.set(1),
     }
-    let kind = match retired.shape.opcode() {
+}
+
+#[inline(always)]
+fn record_all<E: Engine>(engine: E, qp: &Qp, shape: Shape, posted_ns: u64, run_ns: u64) {
+    let kind = match shape.opcode() {
         opcode::SEND | opcode::SEND_IMM | opcode::SEND_INV => 0,
         opcode::WRITE | opcode::WRITE_IMM => 1,
         opcode::READ => 2,
@@ -139,8 +151,8 @@ fn time<E: Engine>(engine: E, qp: &Qp, retired: &Retired) {
     };
     let now_ns = engine.now_ns();
     record(engine, qp, kind, posted_ns, now_ns);
-    if retired.run_ns != 0 && retired.run_ns & 1 == 0 {
-        record(engine, qp, TRANSFER, retired.run_ns, now_ns);
+    if run_ns != 0 && run_ns & 1 == 0 {
+        record(engine, qp, TRANSFER, run_ns, now_ns);
     }
 }
 
@@ -179,7 +191,7 @@ fn failed<E: Engine>(engine: E, cq: &Cq, qp: &Qp, [wr_id, status, vendor_error]:
             // An unsignaled request may have succeeded in silence, and the next with its wr_id have failed.
             let twin = seq + 1 < qp.head.get()
                 && ring.written(seq + 1).is_some_and(|(next, _)| next.wr_id.get() == wr_id);
-            let silent = !ring.expects_completion(Shape(request.shape.get()));
+            let silent = !Shape(request.shape.get()).has(signaled(qp));
             failure.ambiguous.set(((twin && silent) || qp.matching.get() != matching::SURE).into());
         }
     };

@@ -2,9 +2,11 @@
 //!
 //! Send-queue requests are offered when the call begins, and counted when it ends, as far as it accepted them.
 
+use core::hint::cold_path;
+
 use super::Engine;
 use super::claims::{self, Owner};
-use super::ring::Ring;
+use super::ring::{Ring, signaled};
 use super::tally::Batch;
 use crate::catalogue::EpCounter::*;
 use crate::functions::Role;
@@ -21,63 +23,74 @@ const ENOMEM: u32 = 12;
 const EINVAL: u32 = 22;
 const ENOSPC: u32 = 28;
 
-/// Fills in the data of `request` from its SGEs, and tells whether all could be read.
+/// Fills in the data of `request` from its SGEs, of which `limit` may be read, and tells whether all could be.
 #[inline(always)]
-fn gather<E: Engine>(engine: E, request: &mut Request, list: u64, count: u64, limit: u64) -> bool {
-    let first = if count > 0 { engine.read::<Sge>(list) } else { None };
-    let mut state = [0, 0];
-    if let Some(first) = first {
-        request.address = first.addr;
-        request.keys |= u64::from(first.lkey);
-        state = [first.length.into(), 1];
-        if count > 1 {
-            let limit = if limit == 0 { MAX_SGES } else { limit };
-            state = engine.repeat(count.min(limit) - 1, state, move |_, [bytes, read]| {
-                let Some(sge) = engine.read::<Sge>(list.wrapping_add(*read * size_of::<Sge>() as u64)) else {
-                    return false;
-                };
-                *bytes += u64::from(sge.length);
-                *read += 1;
-                true
-            });
-        }
+fn gather<E: Engine>(
+    engine: E,
+    request: &mut Request,
+    list: u64,
+    count: u64,
+    limit: impl Fn() -> u64,
+) -> bool {
+    let Some(first) = (count > 0).then(|| engine.read::<Sge>(list)).flatten() else {
+        cold_path();
+        request.shape = request.shape.with_data(0, count);
+        return count == 0;
+    };
+    request.address = first.addr;
+    request.keys |= u64::from(first.lkey);
+    if count == 1 {
+        request.shape = request.shape.with_data(first.length.into(), 1);
+        return true;
     }
-    request.shape = request.shape.with_data(state[0], count);
-    state[1] == count
+    cold_path();
+    let limit = Some(limit()).filter(|limit| *limit != 0).unwrap_or(MAX_SGES);
+    let [bytes, read] =
+        engine.repeat(count.min(limit) - 1, [first.length.into(), 1], move |_, [bytes, read]| {
+            let Some(sge) = engine.read::<Sge>(list.wrapping_add(*read * size_of::<Sge>() as u64)) else {
+                return false;
+            };
+            *bytes += u64::from(sge.length);
+            *read += 1;
+            true
+        });
+    request.shape = request.shape.with_data(bytes, count);
+    read == count
 }
 
 /// The request at `address`, the address of the next, and whether its data could be read.
 #[inline(always)]
-fn read_send<E: Engine>(
-    engine: E,
-    max_sges: u64,
-    address: u64,
-    stamp_ns: u64,
-) -> Option<(Request, u64, bool)> {
+fn read_send<E: Engine>(engine: E, qp: &Qp, address: u64, stamp_ns: u64) -> Option<(Request, u64, bool)> {
     let wr: SendWr = engine.read(address)?;
-    let code = wr.opcode.min(opcode::ATOMIC_WRITE as u32 + 1) as u8;
-    let rkey = match code {
-        opcode::CMP_SWAP | opcode::FETCH_ADD => engine.read(address + verbs::ATOMIC_RKEY)?,
-        _ => wr.rkey,
-    };
     let mut request = Request {
         wr_id: wr.wr_id,
         stamp_ns,
         address: 0,
         remote_address: wr.remote_addr,
-        keys: u64::from(rkey) << 32,
-        shape: Shape::new(code, wr.send_flags),
+        keys: u64::from(wr.rkey) << 32,
+        shape: Shape::new(wr.opcode as u8, wr.send_flags),
     };
-    // The other opcodes have no data, so the program need not have set their SGE fields.
-    let has_data = code <= opcode::FETCH_ADD || code == opcode::SEND_INV || code == opcode::TSO;
-    let whole = !has_data || gather(engine, &mut request, wr.sg_list, wr.num_sge.into(), max_sges);
+    let mut has_data = true;
+    if wr.opcode > opcode::READ.into() {
+        cold_path();
+        let code = wr.opcode.min(opcode::ATOMIC_WRITE as u32 + 1) as u8;
+        request.shape = Shape::new(code, wr.send_flags);
+        if matches!(code, opcode::CMP_SWAP | opcode::FETCH_ADD) {
+            request.keys = u64::from(engine.read::<u32>(address + verbs::ATOMIC_RKEY)?) << 32;
+        }
+        // The other opcodes have no data, so the program need not have set their SGE fields.
+        has_data = code <= opcode::FETCH_ADD || code == opcode::SEND_INV || code == opcode::TSO;
+    }
+    let whole =
+        !has_data || gather(engine, &mut request, wr.sg_list, wr.num_sge.into(), || qp.max_sges.get());
     Some((request, wr.next, whole))
 }
 
 /// Puts `request` in the ring, claims its completion on the CQ `claims` unless that is zero, and returns its number.
 #[inline(always)]
 fn remember<E: Engine>(engine: E, qp: &Qp, ring: Ring<E>, claims: u64, request: &Request) -> u64 {
-    if claims != 0 && ring.expects_completion(request.shape) {
+    if claims != 0 && request.shape.has(signaled(qp)) {
+        cold_path();
         claims::stake(engine, claims, request.wr_id, Owner { qp: qp.identity.id.get(), receive: false });
     }
     ring.push(request)
@@ -100,27 +113,29 @@ fn offer<E: Engine>(engine: E, qp: &Qp, batch: &Batch, request: &Request) {
 pub fn offer_list<E: Engine>(engine: E, qp: &Qp, batch: &Batch, list: u64) {
     batch.clear();
     let (stamp_ns, ring) = (engine.stamp_ns(qp), Ring::to_fill(engine, qp));
-    let (max_sges, claims) = (qp.max_sges.get(), qp.send_claims.get());
-    let [rest, len] = engine.repeat(MAX_LIST, [list, 0], move |step, [address, len]| {
-        let Some((request, next, whole)) = read_send(engine, max_sges, *address, stamp_ns) else {
-            return false;
-        };
-        let seq = remember(engine, qp, ring, claims, &request);
-        if step == 0 {
-            batch.first.set(seq);
-            ring.pushed(seq, stamp_ns);
-        }
-        batch.count(request.shape);
-        if !whole {
-            batch.add(cell::UNREAD, 1);
-        }
-        (*address, *len) = (next, step + 1);
-        next != 0
-    });
+    let claims = qp.send_claims.get();
+    let [rest, len, first] =
+        engine.repeat(MAX_LIST, [list, 0, u64::MAX], move |step, [address, len, first]| {
+            let Some((request, next, whole)) = read_send(engine, qp, *address, stamp_ns) else {
+                return false;
+            };
+            *first = remember(engine, qp, ring, claims, &request).min(*first);
+            batch.count(request.shape);
+            if !whole {
+                cold_path();
+                batch.add(cell::UNREAD, 1);
+            }
+            (*address, *len) = (next, step + 1);
+            next != 0
+        });
     batch.len.set(len);
+    batch.first.set(first);
+    ring.pushed(first, stamp_ns);
     if rest != 0 {
+        cold_path();
         batch.add(cell::UNREAD, 1);
     }
+    batch.prefetch(engine, qp);
 }
 
 /// ibv_bind_mw begins, with the `ibv_mw_bind` at `bind`. It ends as ibv_wr_complete does.
@@ -152,7 +167,7 @@ fn withdraw<E: Engine>(engine: E, qp: &Qp, batch: &Batch, accepted: u64) {
     if cq != 0 && qp.matching.get() != matching::LOST {
         engine.repeat(len.min(MAX_LIST), [], move |step, []| {
             if let Some((kept, shape)) = ring.written(first.wrapping_add(step))
-                && ring.expects_completion(shape)
+                && shape.has(signaled(qp))
             {
                 claims::take(engine, cq, kept.wr_id.get());
             }
@@ -171,7 +186,7 @@ pub fn refuse_list<E: Engine>(engine: E, qp: &Qp, batch: &Batch, list: u64, bad:
     let now_ns = engine.now_ns();
     let [address, mut accepted] =
         engine.repeat(batch.len.get().min(MAX_LIST), [list, 0], move |step, [address, accepted]| {
-            let Some((request, next, whole)) = read_send(engine, qp.max_sges.get(), *address, now_ns) else {
+            let Some((request, next, whole)) = read_send(engine, qp, *address, now_ns) else {
                 return false;
             };
             if step == 0 || *address == bad {
@@ -288,7 +303,7 @@ pub fn set_data<E: Engine>(
         request.shape = request.shape.with_data(fourth & 0xffff_ffff, 1);
     } else if role == Role::WrSetInline as u8 {
         (request.address, request.shape) = (second, request.shape.with_data(third, 1));
-    } else if !gather(engine, &mut request, third, second, if inline { 0 } else { qp.max_sges.get() }) {
+    } else if !gather(engine, &mut request, third, second, || if inline { 0 } else { qp.max_sges.get() }) {
         // Inline data is copied, so it may come in more pieces than the QP has SGEs.
         qp.staged.add(cell::UNREAD, 1);
     }
@@ -325,7 +340,7 @@ pub fn receives<E: Engine>(engine: E, qp: &Qp, list: u64, bad: u64, errno: i32) 
             return false;
         };
         let mut request = Request::default();
-        if !gather(engine, &mut request, wr.sg_list, wr.num_sge.into(), 0) {
+        if !gather(engine, &mut request, wr.sg_list, wr.num_sge.into(), || 0) {
             engine.add_shared(&qp.cells[cell::UNREAD], 1);
         }
         engine.raise(&qp.recv_least, !request.shape.bytes());

@@ -2,30 +2,56 @@
 //!
 //! A request goes in before the provider sees it, because another thread may poll its completion at once.
 
-use super::Engine;
+use core::hint::cold_path;
+
+use super::{Engine, obscured};
 use crate::request::{Kept, Request, Shape};
-use crate::tables::{CHUNK_REQUESTS, MAX_RING, Qp, RING_BUDGET, matching, signaling};
+use crate::tables::{CHUNK_REQUESTS, Chunk, MAX_RING, Qp, RING_BUDGET, matching, signaling};
 
 /// The ring of a QP whose limit is unknown.
 const DEFAULT_RING: u64 = 1024;
 const NONE: u64 = u64::MAX;
+const MARK: u64 = Shape::LAP | Shape::PRESENT;
 
-/// The lap bits of a request that has sequence number `seq`, and its index in a ring of `ring_len`.
+/// The bits of a request's shape which say that it is there, and has the sequence number `seq`.
 #[inline(always)]
-pub fn place_of(seq: u64, ring_len: u64) -> (u64, u64) {
-    ((seq / CHUNK_REQUESTS) << 52, seq & ring_len.wrapping_sub(1))
+fn mark(seq: u64) -> u64 {
+    (seq / CHUNK_REQUESTS) << 52 | Shape::PRESENT
 }
 
-/// One QP's ring, with what is read of it only once in a call.
+/// Whether a place that holds `shape` has the request `seq`, rather than one of an earlier lap.
+#[inline(always)]
+pub fn is_written(shape: Shape, seq: u64) -> bool {
+    shape.0 & MARK == mark(seq)
+}
+
+/// The number of the piece that has request `seq`, in a ring of `ring_len`.
+#[inline(always)]
+pub fn piece_of(seq: u64, ring_len: u64) -> u64 {
+    (seq & ring_len.wrapping_sub(1)) / CHUNK_REQUESTS
+}
+
+/// The capacity of the ring of `qp`; zero if requests are no longer kept.
+#[inline(always)]
+fn capacity(qp: &Qp) -> u64 {
+    if qp.matching.get() == matching::LOST { 0 } else { qp.ring_len.get() }
+}
+
+/// The bits of which a request to `qp` has one if it gets a completion when it succeeds.
+#[inline(always)]
+pub(super) fn signaled(qp: &Qp) -> u64 {
+    if qp.signaling.get() == signaling::ALL { Shape::PRESENT } else { Shape::SIGNALED }
+}
+
+/// One QP's ring, with a stretch of it at hand. Finding the rest takes a look-up for each request.
 #[derive(Clone, Copy)]
 pub(super) struct Ring<'a, E> {
     engine: E,
     qp: &'a Qp,
-    /// Zero if requests are no longer kept.
-    len: u64,
-    tail: u64,
-    /// A request that has any of these bits gets a completion when it succeeds.
-    signaled: u64,
+    /// The piece that has the `near_len` requests from `start` on.
+    near: Option<&'a Chunk>,
+    start: u64,
+    near_len: u64,
 }
 
 /// The request that a completion belongs to.
@@ -33,23 +59,29 @@ pub(super) struct Retired {
     /// Of that request, whose place may be filled again at once.
     pub stamp_ns: u64,
     pub shape: Shape,
-    /// The stamp of the first of the unsignaled requests just before it; zero if there is none.
+    /// If it is timed, the stamp of the first of the unsignaled requests just before it; else zero.
     pub run_ns: u64,
 }
 
 impl<'a, E: Engine> Ring<'a, E> {
-    /// The ring of `qp`.
+    /// The ring of `qp`, with up to `most` requests from `start` on at hand.
     #[inline(always)]
-    pub fn of(engine: E, qp: &'a Qp) -> Self {
-        let len = if qp.matching.get() == matching::LOST { 0 } else { qp.ring_len.get() };
-        let signaled = if qp.signaling.get() == signaling::ALL { Shape::PRESENT } else { Shape::SIGNALED };
-        Self { engine, qp, len, tail: qp.tail.get(), signaled }
+    fn at(engine: E, qp: &'a Qp, start: u64, most: u64, make: bool) -> Self {
+        let near = engine.chunk(qp, piece_of(start, qp.ring_len.get()), make && most != 0);
+        Self { engine, qp, near, start, near_len: most.min(CHUNK_REQUESTS - start % CHUNK_REQUESTS) }
     }
 
-    /// The same, which gets its size now if it has none.
+    /// The ring of `qp`, from its oldest request on.
+    #[inline(always)]
+    pub fn of(engine: E, qp: &'a Qp) -> Self {
+        Self::at(engine, qp, qp.tail.get(), CHUNK_REQUESTS, false)
+    }
+
+    /// The ring of `qp`, from its next request on. It gets its size now if it has none.
     #[inline(always)]
     pub fn to_fill(engine: E, qp: &'a Qp) -> Self {
         if !qp.ring_len.is_set() {
+            cold_path();
             // A provider may take twice what it reports, and the list that it refuses passes through the ring too.
             let wanted = match qp.max_send_wr.get() {
                 0 => DEFAULT_RING,
@@ -65,41 +97,45 @@ impl<'a, E: Engine> Ring<'a, E> {
                 engine.add_shared(promised, len);
             }
         }
+        let (tail, head, len) = (qp.tail.get(), qp.head.get(), capacity(qp));
         // An empty ring starts over, so that a shallow queue stays in a few cache lines.
-        let head = qp.head.get();
-        if E::ALONE && head == qp.tail.get() {
-            let start = head.wrapping_sub(1) | qp.ring_len.get().wrapping_sub(1);
-            qp.tail.set(start.wrapping_add(1));
-            qp.head.set(start.wrapping_add(1));
+        if E::ALONE && head == tail && len != 0 {
+            let start = (head.wrapping_sub(1) | (len - 1) | (CHUNK_REQUESTS - 1)).wrapping_add(1);
+            qp.tail.set(start);
+            qp.head.set(start);
+            return Self { engine, qp, near: engine.chunk(qp, 0, true), start, near_len: CHUNK_REQUESTS };
         }
-        Self::of(engine, qp)
+        Self::at(engine, qp, head, len.saturating_sub(head.wrapping_sub(tail)), true)
     }
 
-    /// Whether a request of `shape` gets a completion when it succeeds.
+    /// The place of request `seq`, and its [`mark`]. If it is to be filled, it must be free, and gets memory.
     #[inline(always)]
-    pub fn expects_completion(self, shape: Shape) -> bool {
-        shape.has(self.signaled)
+    fn place(self, seq: u64, to_fill: bool) -> Option<(&'a Kept, u64)> {
+        if seq.wrapping_sub(self.start) < self.near_len {
+            return Some((self.near?.place(obscured(seq)), mark(self.start)));
+        }
+        cold_path();
+        let len = capacity(self.qp);
+        if to_fill && seq.wrapping_sub(self.qp.tail.get()) >= len {
+            return None;
+        }
+        Some((self.engine.chunk(self.qp, piece_of(seq, len), to_fill)?.place(obscured(seq)), mark(seq)))
     }
 
     /// The request `seq`, unless the thread that took that number has not written it yet.
     #[inline(always)]
     pub fn written(self, seq: u64) -> Option<(&'a Kept, Shape)> {
-        let (lap, index) = place_of(seq, self.len);
-        let kept = self.engine.place(self.qp, index, false)?;
+        let (kept, mark) = self.place(seq, false)?;
         let shape = kept.shape.get();
-        (shape & (Shape::LAP | Shape::PRESENT) == lap | Shape::PRESENT).then_some((kept, Shape(shape)))
+        (shape & MARK == mark).then_some((kept, Shape(shape)))
     }
 
     /// Appends `request`, and returns its sequence number.
     #[inline(always)]
     pub fn push(self, request: &Request) -> u64 {
         let seq = self.engine.add(&self.qp.head, 1);
-        let (lap, index) = place_of(seq, self.len);
-        // The tail may have moved on since it was read.
-        let has_room =
-            seq.wrapping_sub(self.tail) < self.len || seq.wrapping_sub(self.qp.tail.get()) < self.len;
-        match if has_room { self.engine.place(self.qp, index, true) } else { None } {
-            Some(kept) => kept.set(&Request { shape: Shape(request.shape.0 | lap), ..*request }),
+        match self.place(seq, true) {
+            Some((kept, mark)) => kept.set(&Request { shape: Shape(request.shape.0 | mark), ..*request }),
             None => self.qp.matching.set(matching::LOST),
         }
         seq
@@ -124,7 +160,34 @@ impl<'a, E: Engine> Ring<'a, E> {
     /// The number of requests in it.
     #[inline(always)]
     fn outstanding(self) -> u64 {
-        self.qp.head.get().saturating_sub(self.tail).min(self.len).min(MAX_RING)
+        self.qp.head.get().saturating_sub(self.start).min(capacity(self.qp)).min(MAX_RING)
+    }
+
+    /// Does what [`Self::retire`] does, where that is simple: `wr_id` is that of the oldest signaled request, which
+    /// is at hand. Otherwise it changes nothing.
+    #[inline(always)]
+    pub fn retire_next(self, wr_id: u64) -> Option<Retired> {
+        let (Self { engine, qp, start, .. }, near) = (self, self.near?);
+        let (len, signaled) = (qp.head.get().saturating_sub(start).min(self.near_len), signaled(qp));
+        let is_silent = move |seq: u64| {
+            near.place(obscured(seq)).shape.get() & (MARK | signaled) == mark(start) & !signaled
+        };
+        let mut found = start;
+        if is_silent(start) {
+            [found] = engine.repeat(len, [start], move |_, [seq]| {
+                *seq += 1;
+                is_silent(*seq)
+            });
+            if qp.signaling.get() != signaling::FLAGGED {
+                return None;
+            }
+        }
+        let kept = near.place(obscured(found));
+        let (shape, stamp_ns) = (kept.shape.get(), kept.stamp_ns.get());
+        let fits =
+            found - start < len && shape & (MARK | Shape::DONE) == mark(start) && kept.wr_id.get() == wr_id;
+        (fits && engine.replace(&kept.shape, shape, shape | Shape::DONE))
+            .then(|| self.advance(found, start, Shape(shape), stamp_ns))
     }
 
     /// Marks the oldest request that `wr_id` can be the completion of as done, and retires what that allows.
@@ -140,12 +203,12 @@ impl<'a, E: Engine> Ring<'a, E> {
         may_learn: bool,
         inspect: impl FnOnce(&Kept, u64),
     ) -> Option<Retired> {
-        let Self { engine, qp, tail, .. } = self;
-        let candidate = if failed { Shape::PRESENT } else { self.signaled };
+        let (Self { engine, qp, start: tail, .. }, signaled) = (self, signaled(self.qp));
+        let candidate = if failed { Shape::PRESENT } else { signaled };
         // `run` is the first of the unsignaled requests since the last signaled one.
         let [mut found, mut run] =
             engine.repeat(self.outstanding(), [NONE, tail], move |step, [found, run]| {
-                let seq = tail + step;
+                let seq = self.start + step;
                 let Some((kept, shape)) = self.written(seq) else {
                     *run = seq + 1;
                     return true;
@@ -160,7 +223,7 @@ impl<'a, E: Engine> Ring<'a, E> {
                     *found = seq;
                     return false;
                 }
-                if self.expects_completion(shape) {
+                if shape.has(signaled) {
                     *run = seq + 1;
                 }
                 true
@@ -175,15 +238,27 @@ impl<'a, E: Engine> Ring<'a, E> {
             qp.signaling.set(signaling::FLAGGED);
         }
         let (request, shape) = self.written(found)?;
-        let stamp_ns = request.stamp_ns.get();
         inspect(request, found);
-        let run_ns =
-            if run == found { 0 } else { self.written(run).map_or(0, |(first, _)| first.stamp_ns.get()) };
+        Some(self.advance(found, run, shape, request.stamp_ns.get()))
+    }
+
+    /// Moves the tail as far as it can go, now that the request `found` and the unsignaled ones from `run` on are done.
+    #[inline(always)]
+    fn advance(self, found: u64, run: u64, shape: Shape, stamp_ns: u64) -> Retired {
+        let Self { engine, qp, start: tail, .. } = self;
+        let run_ns = match run != found && stamp_ns & 1 == 0 {
+            true => self.written(run).map_or(0, |(first, _)| first.stamp_ns.get()),
+            false => 0,
+        };
         if run != tail {
             qp.disordered.set(1);
         }
         let tail = if qp.disordered.is_set() {
-            Self::of(engine, qp).end_of_done().max(if run == tail { found + 1 } else { 0 })
+            engine.aside(move || Self::of(engine, qp).end_of_done()).max(if run == tail {
+                found + 1
+            } else {
+                0
+            })
         } else {
             found + 1
         };
@@ -193,7 +268,7 @@ impl<'a, E: Engine> Ring<'a, E> {
         {
             qp.oldest_ns.set(oldest.stamp_ns.get());
         }
-        Some(Retired { stamp_ns, shape, run_ns })
+        Retired { stamp_ns, shape, run_ns }
     }
 
     /// Whether a request with `wr_id` is outstanding.
@@ -201,7 +276,7 @@ impl<'a, E: Engine> Ring<'a, E> {
     pub fn holds(self, wr_id: u64) -> bool {
         let [found] = self.engine.repeat(self.outstanding(), [0], move |step, [found]| {
             let fits = |(kept, shape): (&Kept, Shape)| !shape.has(Shape::DONE) && kept.wr_id.get() == wr_id;
-            *found = self.written(self.tail + step).is_some_and(fits).into();
+            *found = self.written(self.start + step).is_some_and(fits).into();
             *found == 0
         });
         found != 0
@@ -210,12 +285,12 @@ impl<'a, E: Engine> Ring<'a, E> {
     /// Where the tail can go when completions come out of order: past the last one before the first that is still due.
     #[inline(always)]
     fn end_of_done(self) -> u64 {
-        let [end] = self.engine.repeat(self.outstanding(), [self.tail], move |step, [end]| {
-            let Some((_, shape)) = self.written(self.tail + step) else { return false };
+        let [end] = self.engine.repeat(self.outstanding(), [self.start], move |step, [end]| {
+            let Some((_, shape)) = self.written(self.start + step) else { return false };
             if shape.has(Shape::DONE) {
-                *end = self.tail + step + 1;
+                *end = self.start + step + 1;
             }
-            shape.has(Shape::DONE) || !self.expects_completion(shape)
+            shape.has(Shape::DONE) || !shape.has(signaled(self.qp))
         });
         end
     }

@@ -1,6 +1,6 @@
 //! The counts of requests that were offered to the provider, held back until it accepts them.
 
-use core::cell::UnsafeCell;
+use core::cell::{Cell, UnsafeCell};
 use core::mem::MaybeUninit;
 
 use zerocopy::{FromBytes, KnownLayout};
@@ -11,24 +11,41 @@ use crate::catalogue::EpCounter::*;
 use crate::request::{Kept, Request, Shape};
 use crate::tables::{Qp, cell};
 use crate::verbs::opcode;
-use crate::word::Word;
 
 /// The cells that a send-queue request can move.
 const CELLS: usize = cell::of(PostInline) + 1;
+
+/// The counter of each opcode, in four bits. A jump through a table would cost more than the counting.
+const COUNTER_OF_OPCODE: u64 = {
+    let (mut table, mut code) = (0, 0);
+    while code < 16 {
+        let counter = match code {
+            opcode::WRITE => PostWrite,
+            opcode::WRITE_IMM => PostWriteImm,
+            opcode::SEND | opcode::SEND_IMM | opcode::SEND_INV => PostSend,
+            opcode::READ => PostRead,
+            opcode::CMP_SWAP => PostCmpSwap,
+            opcode::FETCH_ADD => PostFetchAdd,
+            _ => PostOther,
+        };
+        (table, code) = (table | (counter as u64) << (4 * code), code + 1);
+    }
+    table
+};
 
 /// The requests of one call to post, or of one ibv_wr_* batch. One thread uses it at a time.
 #[derive(FromBytes, KnownLayout)]
 #[repr(C)]
 pub struct Batch {
     /// The number of requests.
-    pub len: Word,
+    pub len: Cell<u64>,
     /// The sequence number of the first in the ring.
-    pub first: Word,
+    pub first: Cell<u64>,
     /// The shape of the latest requests, and how many in a row had it. They are not in `amounts`.
-    shape: Word,
-    alike: Word,
+    shape: Cell<u64>,
+    alike: Cell<u64>,
     /// A bit for each cell that has an amount.
-    used: Word,
+    used: Cell<u64>,
     /// The request that a refusal of the whole batch is put down to.
     pub suspect: Kept,
     /// Never cleared: that would cost more than the counting.
@@ -91,19 +108,11 @@ impl Batch {
             return;
         }
         let times = self.alike.get();
-        let counter = match shape.opcode() {
-            opcode::WRITE => PostWrite,
-            opcode::WRITE_IMM => PostWriteImm,
-            opcode::SEND | opcode::SEND_IMM | opcode::SEND_INV => PostSend,
-            opcode::READ => PostRead,
-            opcode::CMP_SWAP => PostCmpSwap,
-            opcode::FETCH_ADD => PostFetchAdd,
-            _ => PostOther,
-        };
-        take(cell::of(counter), times);
-        if counter <= PostRead {
+        let counter = (COUNTER_OF_OPCODE >> (4 * shape.opcode().min(15)) & 15) as usize;
+        take(cell::of(PostSend) + counter, times);
+        if counter <= PostRead as usize {
             // In the catalogue, the bytes of each of these follow it.
-            take(cell::of(counter) + 1, shape.bytes().wrapping_mul(times));
+            take(cell::of(PostSend) + counter + 1, shape.bytes().wrapping_mul(times));
         }
         take(SIZE.index(shape.bytes()), times);
         if shape.has(Shape::SIGNALED) {
@@ -120,7 +129,7 @@ impl Batch {
         let weight = |shape: Shape| {
             if shape.has(Shape::INLINE) { shape.bytes() } else { shape.sges().saturating_sub(1) << 32 }
         };
-        if !self.len.is_set() || weight(request.shape) > weight(Shape(self.suspect.shape.get())) {
+        if self.len.get() == 0 || weight(request.shape) > weight(Shape(self.suspect.shape.get())) {
             self.suspect.set(request);
         }
     }
@@ -128,7 +137,7 @@ impl Batch {
     /// Hands `take` each cell of `amounts` that has one.
     #[inline(always)]
     fn each<E: Engine>(&self, engine: E, take: impl Fn(usize, u64)) {
-        if !self.used.is_set() {
+        if self.used.get() == 0 {
             return;
         }
         engine.repeat(CELLS as u64, [self.used.get()], move |_, [rest]| {
@@ -140,6 +149,15 @@ impl Batch {
             *rest ^= 1 << cell;
             *rest != 0
         });
+    }
+
+    /// Has the cells of `qp` that the latest requests will move fetched, while the provider is at work.
+    #[inline(always)]
+    pub(super) fn prefetch<E: Engine>(&self, engine: E, qp: &Qp) {
+        let size = SIZE.index(Shape(self.shape.get()).bytes());
+        [size, cell::of(PostWrite), cell::of(PostSignaled), cell::of(SendCompletions)]
+            .into_iter()
+            .for_each(|cell| engine.prefetch(&qp.cells[cell]));
     }
 
     /// Adds the counts to those of `qp`.

@@ -16,7 +16,7 @@ use super::*;
 use crate::catalogue::EpCounter::{self, *};
 use crate::catalogue::EvdCounter;
 use crate::functions::{Field, Role};
-use crate::tables::{Key, MAX_RING, matching, stage};
+use crate::tables::{CHUNK_REQUESTS, Key, MAX_RING, matching, stage};
 use crate::verbs::{self, SendWr, Sge, Wc, opcode};
 
 /// Two QPs, numbered 0 and 1, on one extended CQ.
@@ -24,7 +24,7 @@ use crate::verbs::{self, SendWr, Sge, Wc, opcode};
 struct World {
     qps: [Qp; 2],
     cq: Cq,
-    rings: [[Kept; MAX_RING as usize]; 2],
+    rings: [[Chunk; (MAX_RING / CHUNK_REQUESTS) as usize]; 2],
     claims: [Claims; 64],
     shared: Shared,
     batch: Batch,
@@ -37,16 +37,6 @@ impl Engine for &'static World {
     fn read<T: FromBytes>(self, address: u64) -> Option<T> {
         // SAFETY: the tests pass only addresses of their own live values.
         (address != 0).then(|| unsafe { (address as *const T).read_unaligned() })
-    }
-
-    fn repeat<const N: usize>(
-        self,
-        limit: u64,
-        mut state: [u64; N],
-        step: impl Fn(u64, &mut [u64; N]) -> bool,
-    ) -> [u64; N] {
-        (0..limit).all(|index| step(index, &mut state));
-        state
     }
 
     fn add(self, word: &Word, amount: u64) -> u64 {
@@ -69,8 +59,8 @@ impl Engine for &'static World {
         &self.shared
     }
 
-    fn place<'a>(self, qp: &Qp, index: u64, _: bool) -> Option<&'a Kept> {
-        self.rings[qp.identity.id.get() as usize - 1].get(index as usize)
+    fn chunk<'a>(self, qp: &Qp, number: u64, _: bool) -> Option<&'a Chunk> {
+        self.rings[qp.identity.id.get() as usize - 1].get(number as usize)
     }
 
     fn qp_numbered<'a>(self, _: &Cq, qp_num: u32) -> Option<&'a Qp> {

@@ -3,7 +3,6 @@
 use zerocopy::{FromBytes, KnownLayout};
 
 use super::Table;
-use crate::request::Kept;
 use crate::tables::{CHUNK_REQUESTS, Chunk, Cq, Identity, Key, MAX_RING, Qp, RING_BUDGET};
 use crate::word::Word;
 
@@ -11,12 +10,14 @@ use crate::word::Word;
 pub const QUEUES_MAX: usize = 16_384;
 /// The pieces that the rings can have besides their first.
 pub const CHUNKS_MAX: usize = ((RING_BUDGET + MAX_RING) / CHUNK_REQUESTS) as usize;
-const BUCKETS: usize = 2 * QUEUES_MAX;
+/// The index is at most an eighth full, so a key finds all its ways taken once in 10^14 times.
+const PLACES: usize = 16 * QUEUES_MAX;
+const WAYS: u32 = 16;
 
 /// Each way is zero, or a key's hash in the high half and a slot's id in the low one.
 #[derive(FromBytes, KnownLayout)]
 #[repr(C, align(64))]
-pub(super) struct Index([[Word; 8]; BUCKETS]);
+pub(super) struct Index([Word; PLACES]);
 
 /// Which thread may change some counts without atomic instructions.
 #[derive(FromBytes, KnownLayout)]
@@ -31,7 +32,7 @@ pub struct Owner {
 #[derive(FromBytes, KnownLayout)]
 #[repr(C, align(64))]
 pub struct QpSlot {
-    /// The first piece of its ring, backwards: what a shallow queue uses then lies together, in one page.
+    /// The first piece of its ring.
     first: Chunk,
     /// Of what posting to the send queue changes. What completions change goes with the CQ's owner.
     pub sender: Owner,
@@ -147,27 +148,37 @@ impl<T, const N: usize> Pool<T, N> {
 }
 
 impl Table {
-    /// The bucket of `key`, and its hash. The QPs of one context lie side by side, which spares the caches.
+    /// Way `turn` of those that can lead to the slot of `key`, and the hash that it would hold.
+    ///
+    /// The first ways of one context's QPs lie side by side, which spares the caches.
     #[inline(always)]
-    fn bucket(&self, key: Key) -> (&[Word; 8], u64) {
-        let hash = ((key.address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32).wrapping_add(key.number);
-        (&self.index.0[hash as usize % BUCKETS], u64::from(hash) << 32)
+    fn way(&self, key: Key, turn: u32) -> (&Word, u64) {
+        let mix = |value: u64| (value.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32;
+        let hash = mix(key.address).wrapping_add(key.number);
+        let place = hash.wrapping_add(turn.wrapping_mul(mix(hash.into()) | 1));
+        (&self.index.0[place as usize % PLACES], u64::from(hash) << 32)
     }
 
-    /// The way that leads to the slot of `key`, and that slot.
     #[inline(always)]
-    fn way<T: Slot>(&self, key: Key) -> Option<(&Word, &T)> {
-        let (ways, hash) = self.bucket(key);
-        ways.iter().find_map(|way| {
-            let slot = T::pool(self).get(way.get() ^ hash)?;
-            (slot.identity().key() == key).then_some((way, slot))
-        })
+    fn follow<T: Slot>(&self, key: Key, turn: u32) -> Option<&T> {
+        let (way, hash) = self.way(key, turn);
+        T::pool(self).get(way.get() ^ hash).filter(|slot| slot.identity().is(key))
     }
 
     /// The slot of the queue `key`. Keys here have no pid.
     #[inline(always)]
     pub fn find<T: Slot>(&self, key: Key) -> Option<&T> {
-        self.way(key).map(|(_, slot)| slot)
+        self.follow(key, 0).or_else(|| self.find_further(key.address, key.number))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn find_further<T: Slot>(&self, address: u64, number: u32) -> Option<&T> {
+        (1..WAYS).find_map(|turn| self.follow(Key { address, number, pid: 0 }, turn))
+    }
+
+    fn ways(&self, key: Key) -> impl Iterator<Item = (&Word, u64)> {
+        (0..WAYS).map(move |turn| self.way(key, turn))
     }
 
     /// Gives the queue `key` a slot, which `fill` completes. A `late` queue keeps one that another thread just gave it.
@@ -175,11 +186,14 @@ impl Table {
         if let Some(stale) = self.find::<T>(key).filter(|_| !late) {
             self.release(stale);
         }
-        let (pool, (ways, hash)) = (T::pool(self), self.bucket(key));
+        let pool = T::pool(self);
         if let Some((id, slot)) = pool.take().and_then(|id| Some((id, pool.get(id)?))) {
             slot.identity().begin(id, key, late);
             fill(slot);
-            if ways.iter().any(|way| self.find::<T>(key).is_none() && way.compare_and_set(0, hash | id)) {
+            if self
+                .ways(key)
+                .any(|(way, hash)| self.find::<T>(key).is_none() && way.compare_and_set(0, hash | id))
+            {
                 slot.identity().born_ns.set(now_ns);
                 return Some(slot);
             }
@@ -190,24 +204,23 @@ impl Table {
         slot
     }
 
-    /// Place `index` in the ring of `slot`. If it has no memory yet, it gets some only if `make` is set.
+    /// Piece `number` of the ring of `slot`. If it has no memory yet, it gets some only if `make` is set.
     #[inline(always)]
-    pub fn place<'a>(&'a self, slot: &'a QpSlot, index: u64, make: bool) -> Option<&'a Kept> {
-        if index < CHUNK_REQUESTS {
-            return slot.first.get((CHUNK_REQUESTS - 1 - index) as usize);
+    pub fn chunk<'a>(&'a self, slot: &'a QpSlot, number: u64, make: bool) -> Option<&'a Chunk> {
+        if number == 0 {
+            return Some(&slot.first);
         }
-        let id = slot.chunks.get((index / CHUNK_REQUESTS) as usize)?;
+        let id = slot.chunks.get(number as usize)?;
         if make && !id.is_set() {
             id.compare_and_set(0, self.chunks.take()?);
         }
-        self.chunks.get(id.get())?.get((index % CHUNK_REQUESTS) as usize)
+        self.chunks.get(id.get())
     }
 
     /// The queue of `slot` is gone.
     pub fn release<T: Slot>(&self, slot: &T) {
         let identity = slot.identity();
-        let (ways, hash) = self.bucket(identity.key());
-        ways.iter().any(|way| way.compare_and_set(hash | identity.id.get(), 0));
+        self.ways(identity.key()).any(|(way, hash)| way.compare_and_set(hash | identity.id.get(), 0));
         identity.dead.set(1);
     }
 }

@@ -3,13 +3,13 @@
 //! An atomic instruction costs as much as all the rest of the counting. So the first thread to use a queue owns its
 //! counts and changes them with plain instructions, until a second comes; from then on all use atomic ones.
 
+use core::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use core::mem::offset_of;
 use core::sync::atomic::{Ordering, compiler_fence};
 
-use rdmatrace_common::count::Engine;
+use rdmatrace_common::count::{Engine, claims};
 use rdmatrace_common::inline::{Owner, QpSlot};
-use rdmatrace_common::request::Kept;
-use rdmatrace_common::tables::{Claims, Cq, Qp, Shared};
+use rdmatrace_common::tables::{Chunk, Claims, Cq, Qp, Shared};
 use rdmatrace_common::word::Word;
 use zerocopy::FromBytes;
 
@@ -28,9 +28,11 @@ const HANDOVER_NS: u64 = 200_000_000;
 const TIMED_EVERY_NS: u64 = 10_000;
 /// A burst may run this far ahead of that rate and still be timed whole.
 const BURST_NS: u64 = 4096 * TIMED_EVERY_NS;
-const MAX_STRIDE: u64 = 255;
+/// One of a sample is charged this many times as much, because it finds the caches cold.
+const SAMPLE_WEIGHT: u64 = 8;
+const MAX_STRIDE: u64 = 1023;
 /// A QP that was not timed for this long is timed at its next post.
-const STALE_NS: u64 = 50_000_000;
+const STALE_NS: u64 = 100_000_000;
 
 /// Counts for a queue that this thread has to itself if `ALONE`.
 #[derive(Clone, Copy)]
@@ -45,6 +47,7 @@ macro_rules! counting {
             $count;
             $crate::engine::exit(owner);
         } else {
+            core::hint::cold_path();
             let $engine = $crate::engine::Inside::<false>;
             $crate::engine::apart(move || $count);
         }
@@ -54,8 +57,8 @@ pub(crate) use counting;
 
 /// Keeps the rarer way of counting out of the usual one's registers and cache lines.
 #[inline(never)]
-pub fn apart(count: impl FnOnce()) {
-    count();
+pub fn apart<T>(count: impl FnOnce() -> T) -> T {
+    count()
 }
 
 #[inline(always)]
@@ -132,17 +135,19 @@ fn slot_of(qp: &Qp) -> &'static QpSlot {
 }
 
 /// Times a post, and chooses how many of the QP's next ones are not. Threads may race here: it only sets the pace.
+#[cold]
 #[inline(never)]
 fn timed_stamp(slot: &QpSlot) -> u64 {
     let (now_ns, pace, stride) = (now_ns(), &table().pace, slot.stride.get());
     let ahead_ns = pace.paid_ns.get().saturating_sub(now_ns).min(2 * BURST_NS);
-    let stride = if ahead_ns > BURST_NS { (2 * stride + 1).min(MAX_STRIDE) } else { stride / 2 };
-    pace.paid_ns.set(now_ns.wrapping_add(ahead_ns + TIMED_EVERY_NS));
+    let stride = if ahead_ns > BURST_NS { MAX_STRIDE } else { stride / 2 };
+    pace.paid_ns
+        .set(now_ns.wrapping_add(ahead_ns + TIMED_EVERY_NS * if stride == 0 { 1 } else { SAMPLE_WEIGHT }));
     pace.recent_ns.set(now_ns);
     slot.stride.set(stride);
     slot.timed_ns.set(now_ns);
     // A fixed stride could fall in step with the program's signaling, and never time a signaled request.
-    slot.skip.set(stride / 2 + (now_ns.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56 & stride));
+    slot.skip.set(stride / 2 + (now_ns.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48 & stride));
     now_ns & !1
 }
 
@@ -156,17 +161,20 @@ impl<const ALONE: bool> Engine for Inside<ALONE> {
     }
 
     #[inline(always)]
-    fn repeat<const N: usize>(
-        self,
-        limit: u64,
-        mut state: [u64; N],
-        step: impl Fn(u64, &mut [u64; N]) -> bool,
-    ) -> [u64; N] {
-        let mut index = 0;
-        while index < limit && step(index, &mut state) {
-            index += 1;
-        }
-        state
+    fn prefetch(self, word: &Word) {
+        // SAFETY: every x86-64 has the instruction, and it changes nothing.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(word.as_ptr().cast()) };
+    }
+
+    #[inline(always)]
+    fn aside<T>(self, work: impl FnOnce() -> T) -> T {
+        core::hint::cold_path();
+        apart(work)
+    }
+
+    #[inline(always)]
+    fn update_claim(self, cq: u64, wr_id: u64, owner: u64) -> u64 {
+        apart(move || claims::update(self, cq, wr_id, owner))
     }
 
     #[inline(always)]
@@ -220,8 +228,8 @@ impl<const ALONE: bool> Engine for Inside<ALONE> {
     }
 
     #[inline(always)]
-    fn place<'a>(self, qp: &Qp, index: u64, make: bool) -> Option<&'a Kept> {
-        table().place(slot_of(qp), index, make)
+    fn chunk<'a>(self, qp: &Qp, number: u64, make: bool) -> Option<&'a Chunk> {
+        table().chunk(slot_of(qp), number, make)
     }
 
     #[inline(always)]

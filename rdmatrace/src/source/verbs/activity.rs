@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use rdmatrace_common::buckets::SIZE;
-use rdmatrace_common::count::place_of;
+use rdmatrace_common::count::{is_written, piece_of};
 use rdmatrace_common::request::{self, Shape};
 use rdmatrace_common::tables::{self, MAX_RING, Qp, Timing, matching, signaling};
 use rdmatrace_common::verbs::{GRH_BYTES, opcode};
@@ -179,15 +179,14 @@ fn trouble(clock: Clock, slot: &Qp, old: Option<&Trouble>) -> Option<Trouble> {
     Some(Trouble { statuses, first_error, first_flush, first_refusal, last_refusal })
 }
 
-/// The oldest signaled request that has no completion. `ring` reads one place of the slot's ring.
+/// The oldest signaled request that has no completion. `ring` reads the place of a sequence number in a piece of the slot's ring.
 pub fn waiting(
     clock: Clock,
     slot: &Qp,
-    mut ring: impl FnMut(u64) -> Option<request::Request>,
+    mut ring: impl FnMut(u64, u64) -> Option<request::Request>,
 ) -> Option<Request> {
     let outstanding = (slot.tail.get()..slot.head.get()).take(MAX_RING as usize).map_while(|seq| {
-        let (lap, index) = place_of(seq, slot.ring_len.get());
-        ring(index).filter(|request| request.shape.0 & (Shape::LAP | Shape::PRESENT) == lap | Shape::PRESENT)
+        ring(piece_of(seq, slot.ring_len.get()), seq).filter(|request| is_written(request.shape, seq))
     });
     let mut due =
         outstanding.filter(|request| is_signaled(slot, request.shape) && !request.shape.has(Shape::DONE));

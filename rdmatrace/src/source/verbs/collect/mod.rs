@@ -45,21 +45,19 @@ pub fn all(kit: &Kit, tracees: &mut HashMap<u32, Tracee>, draft: &mut Draft, gon
             )
     });
     programs.qps.retain(|id, slot| {
-        let chunk_key = |index: u64| (u64::from(*id) << 32) | (index / CHUNK_REQUESTS);
+        let chunk_key = |number: u64| (u64::from(*id) << 32) | number;
         let mut chunk: Option<(u64, Option<Chunk>)> = None;
-        let ring = |index: u64| {
-            chunk.take_if(|(key, _)| *key != chunk_key(index));
-            let (_, chunk) =
-                chunk.get_or_insert_with(|| (chunk_key(index), programs.chunks.get(chunk_key(index))));
-            Some(chunk.as_ref()?[(index % CHUNK_REQUESTS) as usize].get())
+        let ring = |number: u64, seq: u64| {
+            chunk.take_if(|(known, _)| *known != number);
+            let (_, chunk) = chunk.get_or_insert_with(|| (number, programs.chunks.get(chunk_key(number))));
+            Some(chunk.as_ref()?.place(seq).get())
         };
         let tracee = tracees.get_mut(&slot.identity.key().pid);
         let is_over = slot.identity.born_ns.is_set()
             && free(&slot.identity, tracee.is_none_or(|tracee| qp(tracee, draft, slot, &doubts, ring)));
         if is_over {
-            (0..slot.ring_len.get())
-                .step_by(CHUNK_REQUESTS as usize)
-                .for_each(|index| programs.chunks.remove(chunk_key(index)));
+            (0..slot.ring_len.get() / CHUNK_REQUESTS)
+                .for_each(|number| programs.chunks.remove(chunk_key(number)));
             programs.globals().shared.ring_requests.fetch_add(slot.ring_len.get().wrapping_neg());
         }
         !is_over
@@ -92,7 +90,7 @@ fn inside(tracee: &mut Tracee, draft: &mut Draft, table: &Table, doubts: &mut Do
     }
     each(table, |slot: &CqSlot| cq(&mut tracee.objects, draft, &slot.cq, doubts, &EvdCounter::ALL[..WAITS]));
     each(table, |slot: &QpSlot| {
-        let ring = |index| Some(table.place(slot, index, false)?.get());
+        let ring = |number, seq| Some(table.chunk(slot, number, false)?.place(seq).get());
         let is_over = qp(tracee, draft, &slot.qp, doubts, ring);
         if is_over {
             slot.chunks.iter().for_each(|id| table.chunks.free(id.get()));

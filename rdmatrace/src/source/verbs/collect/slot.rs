@@ -133,7 +133,7 @@ pub fn qp(
     draft: &mut Draft,
     slot: &Qp,
     doubts: &Doubts,
-    ring: impl FnMut(u64) -> Option<Request>,
+    ring: impl FnMut(u64, u64) -> Option<Request>,
 ) -> bool {
     let Some((mut reading, is_over)) = join(&mut tracee.objects, draft, &slot.identity) else { return false };
     let key = slot.identity.key();
