@@ -5,6 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use crate::count::tally::Batch;
 use crate::functions::CONTEXT;
 use crate::tables::Shared;
+use crate::verbs::SEND_WR_BYTES;
 use crate::word::Word;
 
 /// The size of the ring buffer of calls.
@@ -135,6 +136,18 @@ pub struct Recent {
     pub last_id: u32,
 }
 
+/// The list that a thread last gave to ibv_post_send, as far as it was an array.
+#[derive(FromBytes, KnownLayout)]
+#[repr(C)]
+pub struct List {
+    pub address: Word,
+    /// The requests from there on that were in it.
+    pub len: Word,
+    /// How many of `requests` were copied as the present call began.
+    pub copied: Word,
+    pub requests: [[Word; SEND_WR_BYTES as usize / 8]; 16],
+}
+
 /// The state of one thread of a target.
 #[derive(FromBytes, KnownLayout)]
 #[repr(C)]
@@ -152,6 +165,7 @@ pub struct Thread {
     /// The last QP or SRQ that it used, and the last CQ.
     pub recent: [Recent; 2],
     pub batch: Batch,
+    pub list: List,
     /// The watched call that it is in.
     pub call: Call,
     /// Room for something else to tell the tracer meanwhile.

@@ -75,6 +75,8 @@ layout! {
 
 /// The size of an `ibv_wc`.
 pub const WC_BYTES: u64 = 48;
+/// The size of an `ibv_send_wr`.
+pub const SEND_WR_BYTES: u64 = 128;
 /// `ibv_send_wr.wr.atomic.rkey`.
 pub const ATOMIC_RKEY: u64 = 64;
 /// `ibv_qp_ex.wr_id`.

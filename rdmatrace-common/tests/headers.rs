@@ -78,6 +78,7 @@ fn layouts() -> Vec<String> {
 fn constants() -> Vec<String> {
     let mut facts = values! {
         "sizeof(struct ibv_wc)" = WC_BYTES,
+        "sizeof(struct ibv_send_wr)" = SEND_WR_BYTES,
         "sizeof(struct ibv_sge)" = size_of::<Sge>(),
         "sizeof(struct ibv_data_buf)" = size_of::<Sge>(),
         "AT(ibv_data_buf, length)" = offset_of!(Sge, length),

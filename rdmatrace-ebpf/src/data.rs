@@ -10,7 +10,7 @@ use rdmatrace_common::tables::Qp;
 
 use crate::engine::Probe;
 use crate::maps::settings;
-use crate::{slots, thread};
+use crate::{list, slots, thread};
 
 /// A call begins; or, at a `ret` of ibv_get_cq_event, is about to return `result`.
 #[inline(always)]
@@ -101,7 +101,11 @@ fn set_data(thread: &Thread, qp: &Qp, role: Role, detail: u8) {
 
 #[inline(never)]
 fn offer_list(thread: &Thread, qp: &Qp) {
-    post::offer_list(Probe::now(), qp, &thread.batch, thread.call.arguments[1]);
+    let address = thread.call.arguments[1];
+    list::begin(&thread.list, address);
+    post::offer_list(Probe::now(), qp, &thread.batch, address, |position, at| {
+        list::read(&thread.list, position, at)
+    });
 }
 
 #[inline(never)]

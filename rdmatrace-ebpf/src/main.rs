@@ -10,6 +10,7 @@
 mod control;
 mod data;
 mod engine;
+mod list;
 mod maps;
 mod slots;
 mod thread;

@@ -2,6 +2,7 @@
 //!
 //! Send-queue requests are offered when the call begins, and counted when it ends, as far as it accepted them.
 
+use core::borrow::Borrow;
 use core::hint::cold_path;
 
 use super::Engine;
@@ -32,18 +33,22 @@ fn gather<E: Engine>(
     count: u64,
     limit: impl Fn() -> u64,
 ) -> bool {
-    let Some(first) = (count > 0).then(|| engine.read::<Sge>(list)).flatten() else {
-        cold_path();
-        request.shape = request.shape.with_data(0, count);
-        return count == 0;
+    let mut begin = || {
+        let first = engine.read::<Sge>(list)?;
+        (request.address, request.keys) = (first.addr, request.keys | u64::from(first.lkey));
+        Some(first)
     };
-    request.address = first.addr;
-    request.keys |= u64::from(first.lkey);
-    if count == 1 {
-        request.shape = request.shape.with_data(first.length.into(), 1);
+    if count == 1
+        && let Some(only) = begin()
+    {
+        request.shape = request.shape.with_data(only.length.into(), 1);
         return true;
     }
     cold_path();
+    let Some(first) = (count > 1).then(begin).flatten() else {
+        request.shape = request.shape.with_data(0, count);
+        return count == 0;
+    };
     let limit = Some(limit()).filter(|limit| *limit != 0).unwrap_or(MAX_SGES);
     let [bytes, read] =
         engine.repeat(count.min(limit) - 1, [first.length.into(), 1], move |_, [bytes, read]| {
@@ -58,10 +63,9 @@ fn gather<E: Engine>(
     read == count
 }
 
-/// The request at `address`, the address of the next, and whether its data could be read.
+/// The request `wr`, which is at `address`, and whether its data could be read.
 #[inline(always)]
-fn read_send<E: Engine>(engine: E, qp: &Qp, address: u64, stamp_ns: u64) -> Option<(Request, u64, bool)> {
-    let wr: SendWr = engine.read(address)?;
+fn read_send<E: Engine>(engine: E, qp: &Qp, wr: &SendWr, address: u64, stamp_ns: u64) -> (Request, bool) {
     let mut request = Request {
         wr_id: wr.wr_id,
         stamp_ns,
@@ -70,20 +74,19 @@ fn read_send<E: Engine>(engine: E, qp: &Qp, address: u64, stamp_ns: u64) -> Opti
         keys: u64::from(wr.rkey) << 32,
         shape: Shape::new(wr.opcode as u8, wr.send_flags),
     };
-    let mut has_data = true;
     if wr.opcode > opcode::READ.into() {
         cold_path();
         let code = wr.opcode.min(opcode::ATOMIC_WRITE as u32 + 1) as u8;
         request.shape = Shape::new(code, wr.send_flags);
         if matches!(code, opcode::CMP_SWAP | opcode::FETCH_ADD) {
-            request.keys = u64::from(engine.read::<u32>(address + verbs::ATOMIC_RKEY)?) << 32;
+            request.keys = u64::from(engine.read::<u32>(address + verbs::ATOMIC_RKEY).unwrap_or(0)) << 32;
+        } else if !matches!(code, opcode::SEND_INV | opcode::TSO) {
+            // It has no data, so the program need not have set its SGE fields.
+            return (request, true);
         }
-        // The other opcodes have no data, so the program need not have set their SGE fields.
-        has_data = code <= opcode::FETCH_ADD || code == opcode::SEND_INV || code == opcode::TSO;
     }
-    let whole =
-        !has_data || gather(engine, &mut request, wr.sg_list, wr.num_sge.into(), || qp.max_sges.get());
-    Some((request, wr.next, whole))
+    let whole = gather(engine, &mut request, wr.sg_list, wr.num_sge.into(), || qp.max_sges.get());
+    (request, whole)
 }
 
 /// Puts `request` in the ring, claims its completion on the CQ `claims` unless that is zero, and returns its number.
@@ -108,23 +111,29 @@ fn offer<E: Engine>(engine: E, qp: &Qp, batch: &Batch, request: &Request) {
     batch.count(request.shape);
 }
 
-/// ibv_post_send begins, with the list at `list`.
+/// ibv_post_send begins, with the list at `list`. `read` gives a request from its position and its address.
 #[inline(always)]
-pub fn offer_list<E: Engine>(engine: E, qp: &Qp, batch: &Batch, list: u64) {
+pub fn offer_list<E: Engine, Wr: Borrow<SendWr>>(
+    engine: E,
+    qp: &Qp,
+    batch: &Batch,
+    list: u64,
+    read: impl Fn(u64, u64) -> Option<Wr>,
+) {
     batch.clear();
     let (stamp_ns, ring) = (engine.stamp_ns(qp), Ring::to_fill(engine, qp));
     let claims = qp.send_claims.get();
     let [rest, len, first] =
         engine.repeat(MAX_LIST, [list, 0, u64::MAX], move |step, [address, len, first]| {
-            let Some((request, next, whole)) = read_send(engine, qp, *address, stamp_ns) else {
-                return false;
-            };
-            *first = remember(engine, qp, ring, claims, &request).min(*first);
-            batch.count(request.shape);
+            let Some(wr) = read(step, *address) else { return false };
+            let ((request, whole), next) =
+                (read_send(engine, qp, wr.borrow(), *address, stamp_ns), wr.borrow().next);
             if !whole {
                 cold_path();
                 batch.add(cell::UNREAD, 1);
             }
+            *first = remember(engine, qp, ring, claims, &request).min(*first);
+            batch.count(request.shape);
             (*address, *len) = (next, step + 1);
             next != 0
         });
@@ -186,9 +195,8 @@ pub fn refuse_list<E: Engine>(engine: E, qp: &Qp, batch: &Batch, list: u64, bad:
     let now_ns = engine.now_ns();
     let [address, mut accepted] =
         engine.repeat(batch.len.get().min(MAX_LIST), [list, 0], move |step, [address, accepted]| {
-            let Some((request, next, whole)) = read_send(engine, qp, *address, now_ns) else {
-                return false;
-            };
+            let Some(wr) = engine.read::<SendWr>(*address) else { return false };
+            let ((request, whole), next) = (read_send(engine, qp, &wr, *address, now_ns), wr.next);
             if step == 0 || *address == bad {
                 batch.suspect.set(&request);
             }
