@@ -11,6 +11,23 @@ use crate::word::Word;
 /// The size of the ring buffer of calls.
 pub const CALL_RING_BYTES: u32 = 2 << 20;
 
+/// How long a thread that is about to unwind waits for a return address. The tracer has half of that to write it.
+pub const UNWIND_PATIENCE_NS: u64 = 2_000_000_000;
+
+/// Where the kernel keeps the return addresses that its return probes have replaced.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Returns {
+    /// The offset of `utask` in `task_struct`; zero if any of these is unknown.
+    pub task: u64,
+    /// That of `return_instances` in `uprobe_task`.
+    pub first: u64,
+    /// Those of `next`, `stack` and `orig_ret_vaddr` in `return_instance`.
+    pub next: u64,
+    pub place: u64,
+    pub address: u64,
+}
+
 /// What is fixed when the programs are loaded.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -23,6 +40,7 @@ pub struct Settings {
     pub fs_base_offset: u64,
     /// The offset of `nvcsw` in it, likewise.
     pub switches_offset: u64,
+    pub returns: Returns,
     /// Whether a probe's cookie names its function. If not, its address does, through the map of points.
     pub cookies: u64,
     /// Whether the probes count the data path too, rather than the inline wrappers.
@@ -31,7 +49,7 @@ pub struct Settings {
 
 impl Settings {
     /// What the compiled programs hold until then.
-    pub const NONE: Self = zerocopy::transmute!([0_u64; 6]);
+    pub const NONE: Self = zerocopy::transmute!([0_u64; 11]);
 }
 
 /// The programs' one mutable global, which the tracer maps.
@@ -113,7 +131,8 @@ pub struct Call {
     pub entered_ns: u64,
     pub returned_ns: u64,
     pub arguments: [u64; 6],
-    /// The address of the object that it made or worked on; for the loader's probe, the address that was hit.
+    /// The address of the object that it made or worked on; for the loader's probe, the address that was hit; for the
+    /// unwinder's, the place of a return address, which the first argument gives and the second has replaced.
     pub address: u64,
     pub context: u64,
     /// The start of that object; for a context, its device's name.

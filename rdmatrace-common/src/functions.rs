@@ -10,6 +10,8 @@ use crate::verbs::{CONTEXT_CREATE_QP_EX, opcode};
 pub enum Role {
     /// The dynamic loader has changed the set of libraries.
     Loader,
+    /// An exception, or a thread's cancellation, is about to walk the stack.
+    Unwind,
     // Probes go in in this order: what retires requests comes before what posts them.
     PollCq,
     StartPoll,
@@ -52,6 +54,7 @@ pub enum Role {
     DestroyCq,
     /// The detail is 1 for the forms that take a context rather than a PD.
     CreateQp,
+    /// The detail is 1 for mlx5's own form, whose attributes are a firmware command.
     ModifyQp,
     DestroyQp,
     /// The detail is 1 for the form that takes a context rather than a PD.
@@ -83,7 +86,8 @@ impl Field {
         [168, 176, 184, 200, 216][self as usize]
     }
 
-    const fn slot(self) -> (i64, Function) {
+    /// That offset, and that function.
+    pub const fn slot(self) -> (i64, Function) {
         (self.offset() as i64, Role::ReadField.with(self as u8))
     }
 }
@@ -111,13 +115,23 @@ impl Role {
         Function { role: self, detail }
     }
 
-    /// Whether its result matters, so that it needs a return probe.
+    /// Whether it needs a return probe. A thread may well be cancelled in `Wait`, so `Woken` stands in for its return.
     #[inline(always)]
     pub fn needs_return(self) -> bool {
         use Role::*;
         !matches!(
             self,
-            Loader | WrAbort | WrSetSge | WrSetList | WrSetInline | WrBuild | Arm | Woken | Wait | Devx
+            Loader
+                | Unwind
+                | WrAbort
+                | WrSetSge
+                | WrSetList
+                | WrSetInline
+                | WrBuild
+                | Arm
+                | Woken
+                | Wait
+                | Devx
         )
     }
 
@@ -125,7 +139,7 @@ impl Role {
     pub fn arguments(self) -> usize {
         use Role::*;
         match self {
-            Loader | Woken => 0,
+            Loader | Unwind | Woken => 0,
             StartPoll | NextPoll | ReadField | WrComplete | WrAbort | Arm => 1,
             PollCq | PostSend | PostRecv | PostSrqRecv | BindMw | WrSetList | WrSetInline | WrBuild => 3,
             WrSetSge => 4,
@@ -189,6 +203,19 @@ pub struct Pointers {
     pub slots: &'static [(i64, Function)],
 }
 
+impl Pointers {
+    /// The one at `offset`, of the `words` that were read from an object.
+    pub fn at(self, words: &[u64], offset: i64) -> u64 {
+        words[(offset - self.start) as usize / 8]
+    }
+
+    /// Whether `is_set` holds for the offset of each pointer that every such object has.
+    #[inline(always)]
+    pub fn are_there(self, is_set: impl Fn(i64) -> bool) -> bool {
+        self.slots.iter().take(3).all(|(offset, _)| is_set(*offset))
+    }
+}
+
 /// In an `ibv_context`, and in the `verbs_context` before it.
 pub const CONTEXT: Pointers = Pointers {
     start: -120,
@@ -250,7 +277,7 @@ pub const CQ_EX: Pointers = Pointers {
     ],
 };
 
-/// The functions that libibverbs and the providers export. A call inside another watched call is not counted.
+/// The functions that libibverbs, the providers, the loader and the unwinder export. A call inside another watched call is not counted.
 pub const EXPORTS: &[(&str, Function)] = &[
     ("ibv_open_device", Role::Open.with(0)),
     ("verbs_open_device", Role::Open.with(0)),
@@ -281,10 +308,13 @@ pub const EXPORTS: &[(&str, Function)] = &[
     ("mlx4dv_create_qp", Role::CreateQp.with(1)),
     ("mlx5dv_create_qp", Role::CreateQp.with(1)),
     ("ibv_modify_qp", Role::ModifyQp.with(0)),
+    ("mlx5dv_devx_qp_modify", Role::ModifyQp.with(1)),
     ("ibv_destroy_qp", Role::DestroyQp.with(0)),
     ("ibv_create_srq", Role::CreateSrq.with(0)),
     ("ibv_destroy_srq", Role::DestroySrq.with(0)),
     ("ibv_get_cq_event", Role::Wait.with(0)),
     ("mlx5dv_devx_obj_create", Role::Devx.with(0)),
     ("_dl_debug_state", Role::Loader.with(0)),
+    ("_Unwind_RaiseException", Role::Unwind.with(0)),
+    ("_Unwind_ForcedUnwind", Role::Unwind.with(0)),
 ];

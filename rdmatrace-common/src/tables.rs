@@ -314,6 +314,8 @@ pub struct Cq {
     /// The number of its QPs in the high half and the sum of their numbers in the low one, where `counted` is set.
     pub qps: Word,
     pub counted: Word,
+    /// Whether one of its QPs was destroyed, and may have left completions behind.
+    pub has_departed: Word,
     /// Completions whose QP could not be told.
     pub strays: Word,
     pub present: Present,

@@ -73,6 +73,15 @@ layout! {
     }
 }
 
+impl Qp {
+    /// Hands `visit` the address of each of its CQs, once.
+    #[inline(always)]
+    pub fn each_cq(&self, mut visit: impl FnMut(u64)) {
+        (self.send_cq != 0).then(|| visit(self.send_cq));
+        (self.recv_cq != 0 && self.recv_cq != self.send_cq).then(|| visit(self.recv_cq));
+    }
+}
+
 /// The size of an `ibv_wc`.
 pub const WC_BYTES: u64 = 48;
 /// The size of an `ibv_send_wr`.

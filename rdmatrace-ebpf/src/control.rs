@@ -63,6 +63,7 @@ pub fn enter(thread: &mut Thread, function: Function) {
         Role::DestroyQp | Role::DestroyCq | Role::DestroySrq => {
             thread.slot = maps::get(&INDEX, &key(call, function.role)).map_or(0, |id| (*id).into());
         }
+        Role::ModifyQp if function.detail == 1 => call.arguments[2] = 0,
         Role::Devx => {
             call.errno = 0;
             send(call);
@@ -111,9 +112,9 @@ pub fn leave(thread: &mut Thread, Function { role, detail }: Function, result: u
 fn update_slots(call: &Call, role: Role, detail: u8, destroyed: u32) -> Option<()> {
     let (key, object) = (key(call, role), view::<verbs::Qp, _>(&call.object));
     let each_cq = |visit: &dyn Fn(&Cq)| {
-        let find = |address| slots::find(&CQS, &Key { address, number: Key::CQ, pid: call.pid });
-        find(object.send_cq).into_iter().for_each(visit);
-        find(object.recv_cq).filter(|_| object.recv_cq != object.send_cq).into_iter().for_each(visit);
+        object.each_cq(|address| {
+            slots::find(&CQS, &Key { address, number: Key::CQ, pid: call.pid }).into_iter().for_each(visit)
+        });
     };
     match role {
         Role::CreateCq => {
@@ -130,8 +131,8 @@ fn update_slots(call: &Call, role: Role, detail: u8, destroyed: u32) -> Option<(
             }
         }
         Role::DestroyQp => {
-            slots::release(&key, destroyed);
             each_cq(&|cq| life::qp_left(Probe::UNTIMED, cq, object));
+            slots::release(&key, destroyed);
         }
         Role::ModifyQp => {
             let qp = slots::find(&QPS, &key)?;
@@ -156,11 +157,11 @@ pub fn met(thread: &mut Thread, role: u8, address: u64) {
     send(call);
 }
 
-/// The probe at `address` says that the process's libraries have changed.
+/// Tells the tracer of what the loader or the unwinder, by `role`, has done at `address`.
 #[inline(always)]
-pub fn loader(thread: &mut Thread, address: u64) {
+pub fn tell(thread: &mut Thread, role: Role, address: u64) {
     let call = &mut thread.aside;
-    (call.code, call.pid, call.tid) = (Role::Loader.with(0).code(), thread.call.pid, thread.call.tid);
+    (call.code, call.pid, call.tid) = (role.with(0).code(), thread.call.pid, thread.call.tid);
     call.address = address;
     send(call);
 }

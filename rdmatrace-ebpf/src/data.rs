@@ -95,8 +95,8 @@ fn build(thread: &Thread, qp: &Qp, opcode: u8) {
 
 #[inline(never)]
 fn set_data(thread: &Thread, qp: &Qp, role: Role, detail: u8) {
-    let [address, second, third, fourth, ..] = thread.call.arguments;
-    post::set_data(Probe::UNTIMED, qp, (role as u8, detail), [address, second, third, fourth]);
+    let [_, second, third, fourth, ..] = thread.call.arguments;
+    post::set_data(Probe::UNTIMED, qp, (role as u8, detail), [second, third, fourth]);
 }
 
 #[inline(never)]

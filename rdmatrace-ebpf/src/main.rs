@@ -14,6 +14,7 @@ mod list;
 mod maps;
 mod slots;
 mod thread;
+mod unwind;
 
 use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::bpf_get_attach_cookie;
@@ -66,7 +67,10 @@ fn admit(registers: &pt_regs) -> Option<&'static mut Thread> {
     let function = Function::from_code(cookie.code)?;
     *if cookie.stepped == 0 { &mut thread.traps[0] } else { &mut thread.traps[1] } += 1;
     if function.role == Role::Loader {
-        control::loader(thread, registers.rip);
+        control::tell(thread, Role::Loader, registers.rip);
+        return None;
+    } else if function.role == Role::Unwind {
+        unwind::begin(thread, registers.rsp);
         return None;
     }
     // No function of the data path calls itself, so the last call was left by longjmp, whatever the stack still holds.

@@ -61,22 +61,30 @@ fn pid_and_tid() -> u64 {
     u64::from(ids.tgid) << 32 | u64::from(ids.pid)
 }
 
-/// Whether a call at `stack` is inside the watched call that `thread` is in.
-///
-/// That call may have been left by longjmp. While it lasts, its return address is the kernel's trampoline,
-/// which starts a page.
+/// Whether a call at `stack` is inside the watched call that `thread` is in, which may have been left by longjmp.
 #[inline(always)]
 pub fn is_nested(thread: &Thread, stack: u64) -> bool {
-    stack <= thread.stack
-        && Probe::UNTIMED.read::<u64>(thread.stack).is_some_and(|to| to != 0 && to % PAGE_BYTES == 0)
+    stack <= thread.stack && trampoline_at(thread.stack).is_some()
+}
+
+/// The return address at `place`, if it is the kernel's trampoline, which starts a page.
+#[inline(always)]
+pub fn trampoline_at(place: u64) -> Option<u64> {
+    Probe::UNTIMED.read::<u64>(place).filter(|to| *to != 0 && to % PAGE_BYTES == 0)
+}
+
+/// The word at `address` in the kernel.
+#[inline(always)]
+pub fn kernel_word(address: u64) -> Option<u64> {
+    // SAFETY: the helper checks the address.
+    unsafe { bpf_probe_read_kernel(address as *const u64) }.ok()
 }
 
 /// The word at `offset` in the thread's `task_struct`, unless the offset is unknown.
 #[inline(always)]
-fn task_word(offset: u64) -> Option<u64> {
-    (offset != 0)
-        // SAFETY: the helper checks the address.
-        .then(|| unsafe { bpf_probe_read_kernel((bpf_get_current_task() + offset) as *const u64) }.ok())?
+pub fn task_word(offset: u64) -> Option<u64> {
+    // SAFETY: the helper takes no argument.
+    (offset != 0).then(|| kernel_word(unsafe { bpf_get_current_task() } + offset))?
 }
 
 /// How often the thread has gone to sleep; zero if unknown.

@@ -75,9 +75,23 @@ pub(super) fn stake<E: Engine>(engine: E, cq: u64, wr_id: u64, owner: Owner) {
     engine.update_claim(cq, wr_id, (owner.qp << 1 | u64::from(owner.receive)) & OWNER);
 }
 
-/// Takes one claim on `wr_id` away, and returns its owner if that is certain.
+/// The claims on one wr_id.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Claim(u64);
+
+impl Claim {
+    pub const NONE: Self = Self(0);
+
+    /// Whose they are, if that is certain.
+    #[inline(always)]
+    pub fn owner(self) -> Option<Owner> {
+        (self.0 != 0 && self.0 & MIXED == 0)
+            .then_some(Owner { qp: (self.0 & OWNER) >> 1, receive: self.0 & 1 == 1 })
+    }
+}
+
+/// Takes one claim on `wr_id` away, and returns them as they were.
 #[inline(always)]
-pub(super) fn take<E: Engine>(engine: E, cq: u64, wr_id: u64) -> Option<Owner> {
-    let old = engine.update_claim(cq, wr_id, 0);
-    (old != 0 && old & MIXED == 0).then_some(Owner { qp: (old & OWNER) >> 1, receive: old & 1 == 1 })
+pub(super) fn take<E: Engine>(engine: E, cq: u64, wr_id: u64) -> Claim {
+    Claim(engine.update_claim(cq, wr_id, 0))
 }

@@ -3,8 +3,9 @@
 //! A completion goes to a QP as soon as that is certain: by a claim on its wr_id, because the CQ has one QP, or from
 //! the fields that are read. The provider's lock on the CQ guards [`Cq::present`].
 
+use super::claims::Claim;
 use super::ring::Ring;
-use super::{Engine, claims, poll, within};
+use super::{Engine, claims, life, poll, within};
 use crate::catalogue::{EpCounter, EvdCounter};
 use crate::functions::Field;
 use crate::tables::{Cq, Qp, matching, stage};
@@ -40,7 +41,12 @@ pub fn polled<E: Engine>(engine: E, cq: &Cq, address: u64, first: bool, result: 
     let owner = if cq.claims_void.is_set() {
         None
     } else {
-        claims::take(engine, cq.identity.id.get(), completion.wr_id)
+        let claim = claims::take(engine, cq.identity.id.get(), completion.wr_id);
+        if claim == Claim::NONE {
+            // Something other than its QPs feeds it, such as a work queue or an XRC receive queue.
+            cq.counted.clear();
+        }
+        claim.owner()
     };
     present.qp.set(owner.map_or(0, |owner| owner.qp));
     present.receive.set(owner.map_or(0, |owner| u64::from(owner.receive) + 1));
@@ -82,7 +88,6 @@ fn value(cq: &Cq, field: Field) -> u32 {
 fn is_receive<E: Engine>(engine: E, cq: &Cq, qp: &Qp) -> Option<bool> {
     let address = cq.identity.address.get();
     let (sends, receives) = (qp.cqs[0].get() == address, qp.cqs[1].get() == address);
-    // The CQ goes before the opcode, which irdma takes from the wire for a receive, and may then give as a send's.
     if sends != receives {
         Some(receives)
     } else if is_known(cq, Field::Opcode) {
@@ -116,8 +121,10 @@ pub fn settle<E: Engine>(engine: E, cq: &Cq) {
     } else {
         engine.qp_numbered(cq, if named != 0 { named - 1 } else { qps } as u32)
     };
-    // As with ibv_poll_cq, what a destroyed QP left behind counts on the CQ alone.
-    let Some(qp) = qp else { return present.stage.set(stage::DONE) };
+    let Some(qp) = qp else {
+        life::met_stranger(cq);
+        return present.stage.set(stage::DONE);
+    };
     present.qp.set(qp.identity.id.get());
     if present.stage.get() == stage::STRAY {
         let status = present.status.get() as u32;

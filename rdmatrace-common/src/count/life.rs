@@ -70,7 +70,18 @@ pub fn qp_joined<E: Engine>(engine: E, cq: &Cq, qp: &Qp, object: &verbs::Qp) {
 /// The QP `object`, which used `cq`, was destroyed.
 #[inline(always)]
 pub fn qp_left<E: Engine>(engine: E, cq: &Cq, object: &verbs::Qp) {
+    cq.has_departed.set(1);
     engine.add_shared(&cq.qps, membership(object).wrapping_neg());
+}
+
+/// A completion on `cq` names a QP that we do not know. What a destroyed one left behind counts on the CQ alone.
+///
+/// Any other is of a QP that its provider knows by a second number, as mlx5 does a DC target.
+#[inline(always)]
+pub(super) fn met_stranger(cq: &Cq) {
+    if !cq.has_departed.is_set() && !cq.identity.late.is_set() {
+        cq.strays.set(1);
+    }
 }
 
 /// Whether ibv_modify_qp with `attr` and `mask` moves a QP to RESET.

@@ -3,7 +3,7 @@
 use core::hint::cold_path;
 
 use super::ring::{Retired, Ring, signaled};
-use super::{Engine, within};
+use super::{Engine, life, within};
 use crate::buckets::LATENCY;
 use crate::catalogue::{EpCounter, EvdCounter};
 use crate::request::{Kept, Shape};
@@ -35,7 +35,10 @@ pub fn polled<E: Engine>(engine: E, cq: &Cq, array: u64, result: i32) {
         let Some(wc) = engine.read::<Wc>(array.wrapping_add(step * verbs::WC_BYTES)) else { return false };
         *read += 1;
         count_status(engine, cq, wc.status);
-        let Some(qp) = engine.qp_numbered(cq, wc.qp_num) else { return true };
+        let Some(qp) = engine.qp_numbered(cq, wc.qp_num) else {
+            life::met_stranger(cq);
+            return true;
+        };
         // A program that polls this way needs no claims.
         if wc.status != 0 {
             engine.sent_or_failed(cq, qp, wc.wr_id, wc.status, u64::from(wc.vendor_err) + 1);

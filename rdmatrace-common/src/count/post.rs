@@ -271,11 +271,6 @@ fn close_open<E: Engine>(engine: E, qp: &Qp) {
 #[inline(always)]
 pub fn build<E: Engine>(engine: E, qp: &Qp, address: u64, code: u8, rkey: u32, remote_address: u64) {
     close_open(engine, qp);
-    open(engine, qp, address, code, rkey, remote_address);
-}
-
-#[inline(always)]
-fn open<E: Engine>(engine: E, qp: &Qp, address: u64, code: u8, rkey: u32, remote_address: u64) {
     let Some(set) = engine.read::<verbs::QpExRequest>(address + verbs::QP_EX_REQUEST) else {
         return qp.staged.add(cell::UNREAD, 1);
     };
@@ -289,17 +284,12 @@ fn open<E: Engine>(engine: E, qp: &Qp, address: u64, code: u8, rkey: u32, remote
     });
 }
 
-/// An ibv_wr_set_* call, with that role and detail and these arguments, gives the open request its data.
+/// An ibv_wr_set_* call, with that role and detail and these arguments after the QP, gives the open request its data.
 #[inline(always)]
-pub fn set_data<E: Engine>(
-    engine: E,
-    qp: &Qp,
-    (role, detail): (u8, u8),
-    [address, second, third, fourth]: [u64; 4],
-) {
-    // A vendor's own builder is not watched, but the setter that follows it is.
+pub fn set_data<E: Engine>(engine: E, qp: &Qp, (role, detail): (u8, u8), [second, third, fourth]: [u64; 3]) {
+    // Its builder was called before we watched.
     if !qp.open.shape.is_set() {
-        open(engine, qp, address, opcode::DRIVER, 0, 0);
+        return;
     }
     let inline = role == Role::WrSetInline as u8 || detail == 1;
     let mut request = Request {

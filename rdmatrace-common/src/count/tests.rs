@@ -151,7 +151,7 @@ impl World {
             };
             let object = address(&set) - verbs::QP_EX_REQUEST;
             post::build(self, qp, object, wr.opcode, 0, 0);
-            post::set_data(self, qp, (Role::WrSetSge as u8, 0), [object, 1, 1, wr.bytes.into()]);
+            post::set_data(self, qp, (Role::WrSetSge as u8, 0), [1, 1, wr.bytes.into()]);
         }
         post::seal(self, qp, &self.batch);
         if is_accepted { post::accept(self, qp, &self.batch) } else { post::abort(self, qp, &self.batch) }
@@ -324,4 +324,24 @@ fn a_cq_for_receives_alone_has_receives_whatever_their_opcode() {
     extended::learn(&world.cq, Field::QpNum as usize, 0);
     extended::settle(world, &world.cq);
     assert_eq!((world.counts(SendCompletions), world.counts(RecvCompletions)), ([0, 0], [1, 0]));
+}
+
+#[test]
+fn a_completion_of_an_unknown_qp_is_a_stray_unless_one_was_destroyed() {
+    for is_destroyed in [false, true] {
+        let world = World::new(false);
+        if is_destroyed {
+            life::qp_left(world, &world.cq, &FromZeros::new_zeroed());
+        }
+        world.poll(77, 0, 0);
+        assert_eq!(world.cq.strays.is_set(), !is_destroyed);
+    }
+}
+
+#[test]
+fn a_completion_that_nobody_claimed_does_not_go_to_the_only_qp() {
+    let world = World::new(false);
+    life::qp_left(world, &world.cq, &verbs::Qp { qp_num: 1, ..FromZeros::new_zeroed() });
+    world.start_poll(7);
+    assert_eq!((world.counts(SendCompletions), world.cq.present.stage.get()), ([0, 0], stage::STRAY));
 }

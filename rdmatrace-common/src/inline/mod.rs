@@ -66,6 +66,8 @@ pub struct Table {
     pub forked_calls: Word,
     /// How often a second thread could not wait for the first to finish counting.
     pub races: Word,
+    /// Whether a provider's ibv_wc_read_opcode is not to be believed.
+    pub garbled_opcodes: Word,
     index: slots::Index,
     pub claims: [Claims; CLAIM_BUCKETS as usize],
     pub cqs: Pool<CqSlot, QUEUES_MAX>,

@@ -53,8 +53,8 @@ pub extern "C" fn call(first: u64, second: u64, third: u64, d: u64, e: u64, entr
         }
         (Role::DestroyCq, _) => cq_slot.into_iter().for_each(|slot| table().release(slot)),
         (Role::DestroyQp | Role::DestroySrq, _) => {
-            qp_slot.into_iter().for_each(|slot| table().release(slot));
             qp.iter().for_each(|qp| each_cq(qp, |slot| life::qp_left(Inside::<false>, &slot.cq, qp)));
+            qp_slot.into_iter().for_each(|slot| table().release(slot));
         }
         _ => {}
     }
@@ -62,8 +62,7 @@ pub extern "C" fn call(first: u64, second: u64, third: u64, d: u64, e: u64, entr
 }
 
 fn each_cq(qp: &verbs::Qp, visit: impl Fn(&CqSlot)) {
-    table().find(key(Key::CQ, qp.send_cq)).into_iter().for_each(&visit);
-    table().find(key(Key::CQ, qp.recv_cq)).filter(|_| qp.recv_cq != qp.send_cq).into_iter().for_each(&visit);
+    qp.each_cq(|address| table().find(key(Key::CQ, address)).into_iter().for_each(&visit));
 }
 
 fn begin_qp(qp: &verbs::Qp) -> Option<&'static QpSlot> {
@@ -76,8 +75,8 @@ fn begin_qp(qp: &verbs::Qp) -> Option<&'static QpSlot> {
 #[inline(always)]
 fn wrap(object: u64, pointers: Pointers, is_extended: bool) {
     let end = object + pointers.start as u64 + 8 * pointers.words as u64;
-    // A plain object can end before those pointers, and its mapping with it. A provider that has extended
-    // creation of QPs, which is then wrapped, gives every object the room for them. irdma extends only its CQs.
+    // A plain object can end before those pointers, and its mapping with it. Where a provider has extended
+    // creation of QPs, which is then wrapped, its objects at least reach the first, at which a plain one is given up.
     let has_room =
         || is_thunk_of(base(), read(read::<u64>(object).wrapping_add_signed(verbs::CONTEXT_CREATE_QP_EX)));
     if object != 0 && (is_extended || object / PAGE_BYTES == (end - 1) / PAGE_BYTES || has_room()) {

@@ -12,7 +12,7 @@ use rdmatrace_common::tables::Cq;
 use rdmatrace_common::verbs;
 
 use crate::engine::counting;
-use crate::{is_active, leave, original, read, slots};
+use crate::{is_active, leave, original, read, slots, table};
 
 /// The slot that `$find` gives; but if there is nothing to count, returns what the original function does.
 macro_rules! slot_or_return {
@@ -85,7 +85,7 @@ pub extern "C" fn poll_one<const FIRST: bool>(
         ask(address, cq, Field::QpNum);
         if cq.present.status.is_set() {
             ask(address, cq, Field::VendorError);
-        } else if verbs::is_receive(ask(address, cq, Field::Opcode)) {
+        } else if !table().garbled_opcodes.is_set() && verbs::is_receive(ask(address, cq, Field::Opcode)) {
             ask(address, cq, Field::ByteLen);
             ask(address, cq, Field::Flags);
         }
@@ -157,7 +157,7 @@ pub extern "C" fn build(address: u64, rkey: u64, remote_address: u64, d: u64, e:
 pub extern "C" fn set_data(address: u64, b: u64, c: u64, d: u64, e: u64, entry: &Entry) -> u64 {
     let slot = slot_or_return!(slots::qp_at(address), entry(address, b, c, d, e));
     // It changes only the open request, which the provider's own lock guards.
-    post::set_data(crate::engine::Inside::<true>, &slot.qp, code(entry), [address, b, c, d]);
+    post::set_data(crate::engine::Inside::<true>, &slot.qp, code(entry), [b, c, d]);
     original(entry)(address, b, c, d, e)
 }
 

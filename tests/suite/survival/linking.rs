@@ -21,6 +21,7 @@ pub fn register(suite: &mut Suite) {
         exact(t, &build(t, &format!("env GOCACHE={} go build", t.path("cache")), "goroutines.go", ""));
     });
     suite.test("exceptions_longjmp_and_cancellation", on::CARD, unwinding);
+    suite.test("exceptions_through_verbs_calls", on::CARD, throwing);
 }
 
 /// Compiles a file of tests/workloads/foreign.
@@ -140,5 +141,18 @@ fn unwinding(t: &Test) {
                 assert_owns_up(&report, "unread-calls");
             }
         }
+    }
+}
+
+/// The program checks that each destructor ran.
+fn throwing(t: &Test) {
+    let program = build(t, "g++", "throwing.cpp", "-libverbs");
+    t.run(&program).success();
+    let launched = t.launch(PROBE.stat(), &program).finish();
+    let pds = counter(&launched.only_ia()["counters"], "pd_live");
+    assert_eq!(pds, Some(3), "the parent domain was never counted, so its end is not either");
+    for report in [trace_to_end(t, PROBE, parked(t, &program)).1, launched] {
+        assert_eq!(writes_in(&report), Some(100));
+        assert_owns_up(&report, "unwound");
     }
 }

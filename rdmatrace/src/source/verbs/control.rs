@@ -14,12 +14,15 @@ use super::connections::Connections;
 use super::objects::Objects;
 use super::process::memory::Memory;
 use crate::model::IaCounter::*;
-use crate::model::{EpCounter, Errno, Happening, IaCounter, Id, Life, QpState, Region};
+use crate::model::{Counter, EpCounter, Errno, Happening, IaCounter, Id, Life, QpState, Region};
 use crate::source::draft::{Draft, edit};
 use crate::source::ports::gids::Gids;
 
 /// The most regions of one process that are listed. More are counted, but cannot explain a failure.
 const MAX_REGIONS: usize = 65_536;
+
+/// The counters of an IA that the control calls move.
+pub const COUNTED: &[IaCounter] = IaCounter::ALL.split_at(MrLiveBytes as usize + 1).0;
 
 /// The device's name, from the bytes of `ibv_device.name`.
 pub fn device_name(words: &[u64; 8]) -> String {
@@ -85,9 +88,11 @@ pub fn apply(
         objects.failing.insert((ia, role));
         return None;
     }
+    let mut is_counted = true;
     if let Some((counter, level)) = effect(role) {
         draft.count(ia, counter, 1);
-        level.into_iter().for_each(|(level, amount)| shift(draft, ia, level, amount));
+        is_counted = level.is_some_and(|(_, amount)| objects.moves_level(call, amount));
+        level.into_iter().filter(|_| is_counted).for_each(|(level, amount)| shift(draft, ia, level, amount));
     }
     // One QP's transition says nothing of another's.
     let recovered = objects
@@ -113,6 +118,7 @@ pub fn apply(
                 (view(&call.attributes), edit(&mut draft.world.ias, ia)?);
             (ia.max_qps, ia.max_mrs) = (Some(limits.max_qp.into()), Some(limits.max_mr.into()));
         }
+        Role::DeregMr if !is_counted => {}
         Role::RegMr | Role::ReregMr | Role::DeregMr => region(objects, draft, ia, call, function),
         Role::CreateCq | Role::CreateSrq => {
             _ = objects.add_queue(

@@ -28,7 +28,7 @@ use self::tracee::Tracee;
 use super::draft::{Draft, monotonic_ns};
 use super::ports::gids::Gids;
 use super::targets::Targets;
-use crate::model::{Counter, Engine, EpValues, EvdCounter, EvdValues, IaCounter, Id, SrqValues};
+use crate::model::{Engine, EpValues, EvdCounter, EvdValues, Id, SrqValues};
 
 /// A QP that makes no call for this long after the attach is taken to have had nothing outstanding.
 const QUIET: Duration = Duration::from_millis(20);
@@ -82,9 +82,7 @@ impl Tracer {
     pub fn load(engine: Engine, draft: &mut Draft) -> Result<Self> {
         probes::check_kernel()?;
         let programs = Programs::load(engine == Engine::Probe).map_err(probes::explain)?;
-        IaCounter::ALL[..=IaCounter::MrLiveBytes as usize]
-            .iter()
-            .for_each(|counter| draft.blank_ia.set(*counter, Some(0)));
+        control::COUNTED.iter().for_each(|counter| draft.blank_ia.set(*counter, Some(0)));
         (draft.blank_ep, draft.blank_srq) = (EpValues::ZERO, SrqValues::ZERO);
         draft.blank_evd = EvdValues::ZERO;
         draft.blank_evd.set(EvdCounter::CmEvents, None);
@@ -92,7 +90,8 @@ impl Tracer {
             draft.blank_evd.set(EvdCounter::WaitsBlocked, None);
             draft.world.health.note(
                 "no-btf",
-                "the kernel has no BTF, so waits_blocked and the errno of failed creations are unknown",
+                "the kernel has no BTF, so waits_blocked and the errno of failed creations are unknown, and an \
+                 exception that is thrown through a verbs call ends the target",
             );
         }
         let kit = Kit {
@@ -164,6 +163,7 @@ impl Tracer {
 
     fn restart(&mut self, draft: &mut Draft, targets: &mut Targets, pid: u32, probe_anew: bool) {
         self.wind_up(draft, pid, true);
+        self.leave_if_unsafe(draft, pid);
         if let Some(tracee) = self.tracees.get_mut(&pid) {
             let restarted = tracee.restart(&mut self.kit, draft, probe_anew);
             tracee.report(draft, restarted);
@@ -174,6 +174,19 @@ impl Tracer {
     /// Takes the last counts of process `pid`, which has exited.
     pub fn exited(&mut self, draft: &mut Draft, targets: &mut Targets, pid: u32) {
         self.drain(draft, targets);
+        self.leave(draft, pid);
+    }
+
+    /// Takes the probes out of process `pid` if it has become one that they could harm.
+    fn leave_if_unsafe(&mut self, draft: &mut Draft, pid: u32) {
+        if let Some(Err(error)) = self.tracees.contains_key(&pid).then(|| probes::check_returns(pid)) {
+            draft.world.health.miss("probe-failed", format!("{error:#}"));
+            self.leave(draft, pid);
+            self.kit.linker.settle();
+        }
+    }
+
+    fn leave(&mut self, draft: &mut Draft, pid: u32) {
         self.wind_up(draft, pid, false);
         if let Some(tracee) = self.tracees.remove(&pid) {
             self.kit.programs.targets.remove(pid);
@@ -249,6 +262,12 @@ impl Tracer {
     /// Brings the counters in `draft` up to date.
     pub fn sample(&mut self, draft: &mut Draft, targets: &mut Targets, last: bool) {
         self.drain(draft, targets);
+        self.tracees
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|pid| self.leave_if_unsafe(draft, pid));
         let mut executed = Vec::new();
         for (pid, tracee) in &mut self.tracees {
             let audited = tracee.audit(&mut self.kit, draft);

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use rdmatrace_common::calls::Call;
 use rdmatrace_common::functions::Role;
 use rdmatrace_common::tables::Key;
 use rdmatrace_common::verbs;
@@ -48,6 +49,8 @@ pub struct Objects {
     /// The queues that have borne each key, oldest first. A destroyed one stays until its slot must have been read.
     queues: HashMap<Key, Vec<Queue>>,
     pub regions: HashMap<u64, Id>,
+    /// How many objects at each address of each context are counted in a level: two when a creation overtakes a destruction.
+    counted: HashMap<(u64, u64), u32>,
     /// The calls whose latest attempt on an IA failed.
     pub failing: HashSet<(Id, Role)>,
     /// For a context and a QP number: until when its wr_complete was not probed.
@@ -77,6 +80,7 @@ impl Objects {
             contexts,
             queues,
             regions,
+            counted: HashMap::new(),
             failing,
             unhooked,
             readings,
@@ -107,6 +111,16 @@ impl Objects {
         }
         self.contexts.insert(address, Context { ia: id, late, hooked_ns: 0 });
         id
+    }
+
+    /// Notes that the object of `call` is made or, if `amount` is negative, gone. Tells whether its level moves.
+    ///
+    /// It does not for one that was made in a way that we do not watch, as a parent domain is.
+    pub fn moves_level(&mut self, call: &Call, amount: i64) -> bool {
+        let key = (call.context, call.address);
+        let count = self.counted.remove(&key).unwrap_or(0).checked_add_signed(amount as i32);
+        self.counted.extend(count.filter(|count| *count > 0).map(|count| (key, count)));
+        count.is_some()
     }
 
     /// The key of a CQ or SRQ, by `kind`.
@@ -275,6 +289,7 @@ impl Objects {
             .map(|(key, _)| key)
             .collect();
         left.into_iter().for_each(|key| _ = self.destroy(draft, key, time_ns));
+        self.counted.retain(|(context, _), _| *context != address);
         let Some(Context { ia, .. }) = self.contexts.remove(&address) else { return };
         if self.contexts.values().all(|context| context.ia != ia) {
             let is_left = |id: &Id| draft.world.regions.get(id).is_none_or(|region| region.ia == ia);

@@ -26,7 +26,7 @@ impl Doubts {
         if !self.strays.is_empty() {
             world.health.note(
                 "completions-unattributed",
-                "after ibv_start_poll some completions could not be told apart by QP, so the completion \
+                "some completions could not be told apart by QP, as after ibv_start_poll, so the completion \
              counters, latency and windows of that CQ's QPs are unknown; the CQ's own are exact",
             );
         }

@@ -1,6 +1,6 @@
 //! Tells the counting which QPs each CQ had before we watched, so that a CQ's only QP gets its completions.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use rdmatrace_common::count::life;
 use rdmatrace_common::tables::{Cq, Key};
@@ -14,9 +14,7 @@ use crate::source::verbs::probes::programs::Programs;
 pub fn cq_members(qps: &[(u64, verbs::Qp)]) -> impl Iterator<Item = (u64, u64, u64)> {
     let mut cqs: BTreeMap<u64, (u64, u64)> = BTreeMap::new();
     for (_, qp) in qps {
-        for address in HashSet::from([qp.send_cq, qp.recv_cq]).into_iter().filter(|address| *address != 0) {
-            cqs.entry(address).or_insert((qp.context, 0)).1 += life::membership(qp);
-        }
+        qp.each_cq(|address| cqs.entry(address).or_insert((qp.context, 0)).1 += life::membership(qp));
     }
     cqs.into_iter().map(|(address, (context, members))| (address, context, members))
 }

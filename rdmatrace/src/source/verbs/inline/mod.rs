@@ -18,7 +18,7 @@ use rdmatrace_common::verbs::CONTEXT_PRIVATE;
 use self::region::Region;
 pub use self::region::original_of;
 use super::process::image::Images;
-use super::process::memory::Memory;
+use super::process::memory::{Memory, garbles_opcodes, proc_text};
 use super::process::scan;
 use crate::model::{EpCounter, EvdCounter, World};
 
@@ -61,13 +61,13 @@ pub struct Wrappers {
 /// Fails, with the reason, if wrappers cannot be shown to be safe in process `pid`. It leaves the process as it was.
 pub fn check_target(memory: &mut Memory, is_seized: bool) -> Result<()> {
     let pid = memory.pid;
-    let status = std::fs::read_to_string(memory.proc("status"))?;
+    let status = proc_text(pid, "status")?;
     let field = |name| super::probes::status_field(&status, name);
-    let offsets = std::fs::read_to_string(memory.proc("timens_offsets")).unwrap_or_default();
+    let offsets = proc_text(pid, "timens_offsets").unwrap_or_default();
     let refuse = |why: &str| bail!("process {pid} {why}; use `--engine probe`");
     if region::is_held(memory) {
         return refuse("has the wrappers of another rdmatrace, which is still running");
-    } else if field("x86_Thread_features:").contains("shstk") {
+    } else if super::probes::has_shadow_stack(&status) {
         return refuse("uses a shadow stack, under which the inline engine is not known to be safe");
     } else if !is_seized && field("TracerPid:") != "0" {
         return refuse("is under a debugger or another tracer, and the inline engine needs ptrace");
@@ -174,7 +174,7 @@ fn changes(
     let Some(words) = memory.read_words(address.wrapping_add_signed(pointers.start), pointers.words) else {
         return Ok(changes);
     };
-    let word = |offset: i64| words[(offset - pointers.start) as usize / 8];
+    let word = |offset: i64| pointers.at(&words, offset);
     if pointers.start == CONTEXT.start {
         // It may have been closed since. Its own functions tell which code is the provider's.
         let provider = memory.code_at(original_of(memory, word(CONTEXT.slots[0].0)));
@@ -182,6 +182,9 @@ fn changes(
             return Ok(changes);
         };
         region::add_provider(table, provider.address)?;
+        if garbles_opcodes(provider) {
+            table.garbled_opcodes.set(1);
+        }
         changes.extend(wrap_private(memory, table, base, word)?);
     }
     // A child inherits its parent's thunks, which would count nothing.

@@ -135,7 +135,6 @@ impl Hooks {
         let is_stub = placement::is_stub(&code) && function.role != Role::ReadField;
         self.functions.insert(place, (function, is_stub.then_some(0)));
         let entry = (!is_stub).then(|| (placement::entry(&code, function.role.arguments()), function));
-        // A thread that waits for an event may be cancelled, and unwinding cannot pass a return probe.
         let exits = if function.role == Role::Wait { placement::exits(&code) } else { Vec::new() };
         for (placed, function) in
             entry.into_iter().chain(exits.into_iter().map(|exit| (exit, Role::Woken.with(0))))

@@ -8,4 +8,4 @@ mod requirements;
 mod tracefs;
 
 pub use links::Linker;
-pub use requirements::{check_kernel, check_target, explain, status_field};
+pub use requirements::{check_kernel, check_returns, check_target, explain, has_shadow_stack, status_field};

@@ -8,7 +8,7 @@ use aya_log::EbpfLogger;
 use aya_obj::generated::bpf_attach_type::{BPF_PERF_EVENT, BPF_TRACE_UPROBE_MULTI};
 use memmap2::{MmapOptions, MmapRaw};
 use procfs::KernelVersion;
-use rdmatrace_common::calls::{Call, Globals, Point, Settings, Target, Thread};
+use rdmatrace_common::calls::{Call, Globals, Point, Returns, Settings, Target, Thread};
 use rdmatrace_common::tables::{Chunk, Cq, Key, Qp};
 use tokio::io::unix::AsyncFd;
 use zerocopy::{FromZeros, IntoBytes};
@@ -20,6 +20,17 @@ use crate::source::descriptor;
 
 /// The first kernel whose uprobe_multi sees every thread of a process.
 pub(super) const GROUPED_PROBES: KernelVersion = KernelVersion { major: 6, minor: 10, patch: 0 };
+
+fn returns(btf: &Btf) -> Option<Returns> {
+    let offset = |name, member| btf.offset(name, &[member]).map(u64::from);
+    Some(Returns {
+        task: offset("task_struct", "utask")?,
+        first: offset("uprobe_task", "return_instances")?,
+        next: offset("return_instance", "next")?,
+        place: offset("return_instance", "stack")?,
+        address: offset("return_instance", "orig_ret_vaddr")?,
+    })
+}
 
 /// See rdmatrace-ebpf for what each map holds.
 pub struct Programs {
@@ -45,13 +56,20 @@ impl Programs {
     pub fn load(data_path: bool) -> Result<Self> {
         let grouped = requirements::kernel()?.1 >= GROUPED_PROBES;
         let (pid_ns_device, pid_ns_inode) = requirements::pid_namespace()?.unwrap_or_default();
-        let [fs_base_offset, switches_offset] = Btf::open(None).map_or([0; 2], |btf| {
-            [&["thread", "fsbase"][..], &["nvcsw"]]
-                .map(|path| btf.offset("task_struct", path).unwrap_or(0).into())
+        let (fs_base_offset, switches_offset, returns) = Btf::open(None).map_or(Default::default(), |btf| {
+            let offset = |path: &[&str]| btf.offset("task_struct", path).unwrap_or(0).into();
+            (offset(&["thread", "fsbase"]), offset(&["nvcsw"]), returns(&btf).unwrap_or_default())
         });
         let (cookies, data_path) = (grouped.into(), data_path.into());
-        let settings =
-            Settings { pid_ns_device, pid_ns_inode, fs_base_offset, switches_offset, cookies, data_path };
+        let settings = Settings {
+            pid_ns_device,
+            pid_ns_inode,
+            fs_base_offset,
+            switches_offset,
+            returns,
+            cookies,
+            data_path,
+        };
         let verbose = log::log_enabled!(log::Level::Debug);
         let log_level = [if verbose { aya_log::Level::Debug as u8 } else { 0 }];
         let object =

@@ -10,6 +10,7 @@ use super::programs::GROUPED_PROBES;
 use crate::source::capabilities::{
     self, BPF, CHECKPOINT_RESTORE, DAC_OVERRIDE, DAC_READ_SEARCH, PERFMON, SYS_ADMIN, SYS_PTRACE,
 };
+use crate::source::verbs::process::memory::proc_text;
 
 /// The oldest kernel that may have all that we use, through its vendor's backports.
 const OLDEST: KernelVersion = KernelVersion { major: 5, minor: 14, patch: 0 };
@@ -86,36 +87,74 @@ pub(super) fn pid_namespace() -> Result<Option<(u64, u64)>> {
     Ok((namespace.ino() != HOST_PID_NS).then_some((namespace.dev(), namespace.ino())))
 }
 
-/// Whether this kernel returns from a probe through a system call that seccomp filters see, and may kill for.
-fn filters_see_returns(version: KernelVersion) -> bool {
-    matches!((version.major, version.minor, version.patch), (6, 11, _) | (6, 12, ..14) | (6, 13, ..3))
-}
-
 /// The value after `name` in the text of a /proc/PID/status; empty if it has none.
 pub fn status_field<'a>(status: &'a str, name: &str) -> &'a str {
     status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default().trim()
 }
 
+/// Whether the process with this `status` has a shadow stack.
+pub fn has_shadow_stack(status: &str) -> bool {
+    status_field(status, "x86_Thread_features:").contains("shstk")
+}
+
+/// Why a return probe of Linux `version` could end a process. `read` gives a file of its /proc folder.
+fn danger(version: KernelVersion, read: impl Fn(&str) -> String) -> Option<&'static str> {
+    // The loader gives a program the shadow stack that it asks for some time after the exec.
+    let wants_shadow_stack = || {
+        read("environ").split('\0').any(|entry| {
+            entry.starts_with("GLIBC_TUNABLES=") && entry.contains("SHSTK") && !entry.contains("-SHSTK")
+        })
+    };
+    match (version.major, version.minor, version.patch) {
+        (6, 11, _) | (6, 12, ..14) | (6, 13, ..3) if status_field(&read("status"), "Seccomp:") == "2" => {
+            Some(
+                "has a seccomp filter, which on this kernel can kill it at a return probe: use Linux 6.12.14, 6.13.3 or later, or",
+            )
+        }
+        (6, 6..11, _) if has_shadow_stack(&read("status")) || wants_shadow_stack() => {
+            Some("uses a shadow stack, which return probes break before Linux 6.11: use")
+        }
+        _ => None,
+    }
+}
+
+/// Fails if return probes could harm process `pid` as it is now.
+pub fn check_returns(pid: u32) -> Result<()> {
+    let read = |file: &str| proc_text(pid, file).unwrap_or_default();
+    danger(kernel()?.1, read).map_or(Ok(()), |danger| bail!("process {pid} {danger} `--engine passive`"))
+}
+
 /// Fails if probes could harm process `pid`, or could not see it.
 pub fn check_target(pid: u32) -> Result<()> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let field = |name| status_field(&status, name);
-    let (release, version) = kernel()?;
-    if field("Seccomp:") == "2" && filters_see_returns(version) {
-        bail!(
-            "process {pid} has a seccomp filter, which on Linux {release} can kill it at a return probe: \
-             use 6.12.14, 6.13.3 or later, or `--engine passive`"
-        );
-    } else if field("x86_Thread_features:").contains("shstk") && version < KernelVersion::new(6, 11, 0) {
-        bail!(
-            "process {pid} uses a shadow stack, which return probes break before Linux 6.11: use `--engine passive`"
-        );
-    } else if field("State:").starts_with('Z') {
+    check_returns(pid)?;
+    let status = proc_text(pid, "status")?;
+    if status_field(&status, "State:").starts_with('Z') {
         bail!(
             "the main thread of process {pid} has exited, and probes are bound to it: use `--engine passive`"
         );
-    } else if field("NSpid:").contains('\t') && pid_namespace()?.is_some() {
+    } else if status_field(&status, "NSpid:").contains('\t') && pid_namespace()?.is_some() {
         bail!("process {pid} is in a PID namespace below ours: run rdmatrace in that one, or in the host's");
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_kernels_that_would_end_a_process_refuse_it() {
+        let is_refused = |release: &str, file: &str, text: &str| {
+            danger(release.parse().unwrap(), |name| if name == file { text.into() } else { String::new() })
+                .is_some()
+        };
+        let releases = ["6.1.0", "6.8.0", "6.11.0", "6.12.13", "6.12.14", "6.13.2", "6.13.3"];
+        let refusing = |file, text| {
+            releases.into_iter().filter(|release| is_refused(release, file, text)).collect::<Vec<_>>()
+        };
+        assert_eq!(refusing("status", "Seccomp:\t2\n"), ["6.11.0", "6.12.13", "6.13.2"]);
+        assert_eq!(refusing("status", "Seccomp:\t0\nx86_Thread_features:\tshstk \n"), ["6.8.0"]);
+        assert_eq!(refusing("environ", "A=1\0GLIBC_TUNABLES=glibc.cpu.hwcaps=SHSTK\0"), ["6.8.0"]);
+        assert_eq!(refusing("environ", "GLIBC_TUNABLES=glibc.cpu.hwcaps=-SHSTK\0"), [""; 0]);
+    }
 }

@@ -103,7 +103,7 @@ pub fn qp_functions(stores: impl Iterator<Item = Vec<(i64, u64)>>) -> BTreeSet<(
     };
     // Every extended QP has these, so the table ends where they are.
     let is_whole = |guess: &BTreeSet<(u64, i64, Function)>| {
-        QP_EX.slots[..3].iter().all(|(needed, _)| guess.iter().any(|(_, offset, _)| offset == needed))
+        QP_EX.are_there(|needed| guess.iter().any(|(_, offset, _)| *offset == needed))
     };
     // Of two that fit alike, the later wins: old libraries lack the last slots.
     let guesses =

@@ -27,6 +27,16 @@ pub fn file_name(map: &MemoryMap) -> Option<&str> {
     }
 }
 
+/// Whether `map` is of a provider whose ibv_wc_read_opcode gives a receive the opcode that the peer posted.
+pub fn garbles_opcodes(map: &MemoryMap) -> bool {
+    file_name(map).is_some_and(|name| name.starts_with("libirdma"))
+}
+
+/// The text of `file` in the /proc folder of process `pid`.
+pub fn proc_text(pid: u32, file: &str) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}"))?).into_owned())
+}
+
 impl Memory {
     /// The present address space of `pid`.
     pub fn open(pid: u32) -> io::Result<Self> {

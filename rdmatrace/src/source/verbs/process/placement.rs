@@ -1,7 +1,8 @@
 //! Chooses the instruction that a probe goes on.
 //!
-//! The kernel emulates pushes, jumps, calls and nops, and single-steps the rest at many times the cost. So a probe
-//! moves forward to the first that is emulated, as long as it is certain to see there what it would at the entry.
+//! The kernel emulates pushes, jumps and nops, and single-steps the rest at many times the cost. So a probe moves
+//! forward to the first that is emulated, as long as it is certain to see there what it would at the entry. It emulates
+//! calls too, but leaves a shadow stack out of step.
 
 use iced_x86::{
     Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, OpAccess, Register,
@@ -27,7 +28,7 @@ fn is_emulated(instruction: &Instruction) -> bool {
     match instruction.code() {
         Code::Push_r64 => instruction.len() == 1 + usize::from(instruction.op0_register() >= Register::R8),
         Code::Nopd => instruction.len() == 1,
-        Code::Call_rel32_64 | Code::Jmp_rel32_64 => instruction.len() == 5,
+        Code::Jmp_rel32_64 => instruction.len() == 5,
         _ if instruction.is_jmp_short() || instruction.is_jcc_short() => instruction.len() == 2,
         _ => instruction.is_jcc_near() && instruction.len() == 6,
     }
@@ -120,6 +121,7 @@ mod tests {
         assert_eq!(placed(&[CLEAR_ECX, PUSH_R15, RET], 4), None);
         assert_eq!(placed(&[SUB_RSP, JE_NEXT, RET], 1), None);
         assert_eq!(placed(&[LOAD_RAX, RET, PUSH_R15], 1), None);
+        assert_eq!(placed(&[ENDBR64, &[0xe8, 0, 0, 1, 0], RET], 1), None, "a call");
         let loop_to_the_load: &[u8] = &[0x75, 0xfb];
         assert_eq!(placed(&[ENDBR64, LOAD_RAX, loop_to_the_load, RET], 1), None);
     }

@@ -1,7 +1,7 @@
 //! Finds the contexts and QPs of a running process by their signatures in its memory.
 //!
 //! Allocators put small objects near the ends of their mappings, so every mapping is read from both ends inwards.
-//! Absent pages are skipped, because reading them would grow the target's page tables.
+//! Absent pages are skipped, because reading them would grow the target's page tables, and so are large buffers.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::fs::File;
@@ -22,6 +22,10 @@ const PIECE_BYTES: u64 = 256 * PAGE_BYTES;
 /// The word of an `ibv_qp` that holds its state and type.
 const STATE_WORD: u64 = 7;
 const PAGE_PRESENT: u64 = 1 << 63;
+/// Several times the largest verbs object, which is mlx5's context.
+const BUFFER_BYTES: u64 = 4 << 20;
+/// In the size of a block that glibc's malloc has mapped for itself.
+const MALLOC_MAPPED: u64 = 2;
 
 /// What one step of a scan found.
 #[derive(Default)]
@@ -50,9 +54,13 @@ impl Scan {
             map.perms.contains(MMPermissions::WRITE | MMPermissions::PRIVATE)
                 && matches!(map.pathname, MMapPath::Heap | MMapPath::Anonymous | MMapPath::Other(_))
         });
+        let pagemap = File::open(memory.proc("pagemap")).ok();
         Some(Self {
-            rest: heaps.map(|map| (map.address.0..map.address.1, true)).collect(),
-            pagemap: File::open(memory.proc("pagemap")).ok(),
+            rest: heaps
+                .flat_map(|map| beside_buffers(memory, pagemap.as_ref(), map.address.0..map.address.1))
+                .map(|range| (range, true))
+                .collect(),
+            pagemap,
             missing: device_fds.clone(),
             device_fds,
             contexts: BTreeSet::new(),
@@ -80,7 +88,7 @@ impl Scan {
                 false => (range.end - len..range.end, range.start..range.end - len),
             };
             self.rest.extend((!rest.is_empty()).then_some((rest, !front)));
-            for run in self.present(piece) {
+            for run in present(self.pagemap.as_ref(), piece) {
                 let words = &mut words[..(run.end - run.start) as usize / 8];
                 if memory.read_into(run.start, words).is_some() {
                     self.search(memory, run.start, words, &mut found);
@@ -91,22 +99,6 @@ impl Scan {
             }
         }
         found
-    }
-
-    /// The runs of pages in `piece` that are in memory.
-    fn present(&self, piece: Range<u64>) -> Vec<Range<u64>> {
-        let mut entries = vec![0_u64; ((piece.end - piece.start) / PAGE_BYTES) as usize];
-        let _ = self
-            .pagemap
-            .as_ref()
-            .map(|file| file.read_exact_at(entries.as_mut_bytes(), piece.start / PAGE_BYTES * 8));
-        let mut end = piece.start;
-        let runs = entries.chunk_by(|one, other| (one ^ other) & PAGE_PRESENT == 0).filter_map(|run| {
-            let start = end;
-            end += run.len() as u64 * PAGE_BYTES;
-            (run[0] & PAGE_PRESENT != 0).then_some(start..end)
-        });
-        runs.collect()
     }
 
     fn search(&mut self, memory: &Memory, start: u64, words: &[u64], found: &mut Found) {
@@ -146,6 +138,36 @@ impl Scan {
     }
 }
 
+/// The parts of the mapping `rest` that are not large blocks from malloc, which are the program's own data.
+fn beside_buffers(memory: &Memory, pagemap: Option<&File>, mut rest: Range<u64>) -> Vec<Range<u64>> {
+    let mut parts = Vec::new();
+    // The kernel joins neighbouring blocks into one mapping.
+    while !present(pagemap, rest.start..rest.end.min(rest.start + PAGE_BYTES)).is_empty()
+        && let Some([0, size]) = memory.read::<[u64; 2]>(rest.start)
+        && size % PAGE_BYTES == MALLOC_MAPPED
+        && (PAGE_BYTES..=rest.end - rest.start).contains(&(size - MALLOC_MAPPED))
+    {
+        let end = rest.start + size - MALLOC_MAPPED;
+        parts.extend((size < BUFFER_BYTES).then_some(rest.start..end));
+        rest.start = end;
+    }
+    parts.extend(Some(rest).filter(|rest| !rest.is_empty()));
+    parts
+}
+
+/// The runs of pages in `piece` that are in memory.
+fn present(pagemap: Option<&File>, piece: Range<u64>) -> Vec<Range<u64>> {
+    let mut entries = vec![0_u64; ((piece.end - piece.start) / PAGE_BYTES) as usize];
+    let _ = pagemap.map(|file| file.read_exact_at(entries.as_mut_bytes(), piece.start / PAGE_BYTES * 8));
+    let mut end = piece.start;
+    let runs = entries.chunk_by(|one, other| (one ^ other) & PAGE_PRESENT == 0).filter_map(|run| {
+        let start = end;
+        end += run.len() as u64 * PAGE_BYTES;
+        (run[0] & PAGE_PRESENT != 0).then_some(start..end)
+    });
+    runs.collect()
+}
+
 fn is_state_and_type(word: u64) -> bool {
     QpState::from(word as u32) != QpState::Unknown && QpType::from((word >> 32) as u32) != QpType::Unknown
 }
@@ -165,10 +187,28 @@ fn is_qp(memory: &Memory, qp: &verbs::Qp) -> bool {
 /// The descriptor of the context at `address`, if that looks like one.
 pub fn context_fd(memory: &Memory, address: u64) -> Option<u32> {
     let field = |offset: i64| memory.read::<u64>(address.wrapping_add_signed(offset));
-    let has_code = |(offset, _): &(i64, _)| field(*offset).is_some_and(|to| memory.is_executable(to));
     // The size of the `verbs_context` around it comes just before it, and grows with the library's version.
     let plausible = field(CONTEXT_ABI_COMPAT as i64)? == u64::MAX
         && (448..4096).contains(&field(-8)?)
-        && CONTEXT.slots[..3].iter().all(has_code);
+        && CONTEXT.are_there(|offset| field(offset).is_some_and(|to| memory.is_executable(to)));
     plausible.then(|| field(CONTEXT_CMD_FD as i64).map(|fds| fds as u32))?
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_buffer_is_left_unread_and_a_small_block_beside_it_is_not() {
+        let (buffer, small) = (vec![1_u8; 40 << 20], Box::new(1_u8));
+        let mut memory = Memory::open(std::process::id()).unwrap();
+        memory.refresh().unwrap();
+        let pagemap = File::open(memory.proc("pagemap")).unwrap();
+        let is_read = |byte: &u8| {
+            let address = std::ptr::from_ref(byte) as u64;
+            let (start, end) = memory.mapping(address).unwrap().address;
+            beside_buffers(&memory, Some(&pagemap), start..end).iter().any(|part| part.contains(&address))
+        };
+        assert_eq!([&buffer[0], &buffer[buffer.len() - 1], &small].map(is_read), [false, false, true]);
+    }
 }

@@ -5,7 +5,7 @@ use rdmatrace_common::calls::{Call, Point};
 use rdmatrace_common::functions::{CQ_EX, Function, QP_EX, Role};
 use rdmatrace_common::verbs;
 
-use super::Tracee;
+use super::{Tracee, unwind};
 use crate::model::{Engine, QpState};
 use crate::source::draft::{Draft, monotonic_ns};
 use crate::source::targets::Targets;
@@ -28,7 +28,9 @@ impl Tracee {
         call: &Call,
     ) -> Result<()> {
         let Some(function) = Function::from_code(call.code) else { return Ok(()) };
-        if function.role == Role::Loader {
+        if function.role == Role::Unwind {
+            return unwind::restore(&self.memory, draft, call);
+        } else if function.role == Role::Loader {
             let had_library = self.hooks.has(Role::Open);
             let followed = self.follow_libraries(kit, draft);
             if self.hooks.has(Role::Open) != had_library {
@@ -119,9 +121,10 @@ impl Tracee {
         let Some(context) = self.objects.contexts.get_mut(&call.context).filter(|_| succeeded) else {
             return Ok(());
         };
+        let evades_wrappers = function == Role::ModifyQp.with(1) && self.wrappers.is_some();
         if let Some((qp, wrappers)) = qp.zip(self.wrappers.as_mut())
             && matches!(role, Role::CreateQp | Role::ModifyQp)
-            && call.entered_ns < context.hooked_ns
+            && (call.entered_ns < context.hooked_ns || evades_wrappers)
         {
             [(call.address, QP_EX), (qp.send_cq, CQ_EX), (qp.recv_cq, CQ_EX)]
                 .into_iter()
@@ -146,7 +149,7 @@ impl Tracee {
             }
             _ => false,
         };
-        if missed || was_unseen {
+        if missed || was_unseen || evades_wrappers {
             self.came_late(draft, "its provider");
         }
         Ok(())

@@ -4,17 +4,17 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use rdmatrace_common::functions::{CONTEXT, CQ_EX, Function, Pointers, QP_EX, Role};
+use rdmatrace_common::functions::{CONTEXT, CQ_EX, Field, Function, Pointers, QP_EX, Role};
 use rdmatrace_common::inline::CqSlot;
 use rdmatrace_common::tables::Key;
 use rdmatrace_common::verbs;
 
 use super::Tracee;
-use crate::model::{Counter, Engine, IaCounter};
+use crate::model::Engine;
 use crate::source::draft::{Draft, edit, monotonic_ns};
 use crate::source::verbs::inline::original_of;
 use crate::source::verbs::probes::hooks::Place;
-use crate::source::verbs::process::memory::file_name;
+use crate::source::verbs::process::memory::{file_name, garbles_opcodes};
 use crate::source::verbs::process::placement::{self, ErrnoOffset};
 use crate::source::verbs::process::scan::{self, Found, Scan};
 use crate::source::verbs::{Kit, SCAN_PAUSE, SCAN_SLICE, collect, control};
@@ -22,7 +22,7 @@ use crate::source::verbs::{Kit, SCAN_PAUSE, SCAN_SLICE, collect, control};
 /// How long the scan of memory may delay the attach. The rest is read afterwards, a slice at a time.
 const FIRST_SCAN: Duration = Duration::from_millis(100);
 /// The files whose symbols we need, besides the executable, by the start of their name.
-const LIBRARIES: [&str; 4] = ["libibverbs", "ld-", "libc.so", "libc-2"];
+const LIBRARIES: [&str; 6] = ["libibverbs", "ld-", "libc.so", "libc-2", "libgcc_s", "libunwind"];
 
 impl Tracee {
     /// Puts in the probes that were asked for, and tells whether there were any.
@@ -151,20 +151,21 @@ impl Tracee {
         pointers: Pointers,
         words: &[u64],
     ) -> Result<Vec<(Function, Place)>> {
-        let word = |offset: i64| words[(offset - pointers.start) as usize / 8];
+        let word = |offset: i64| pointers.at(words, offset);
         // What points to no code is private data, which lies where an extended object has its pointers.
-        let is_code = |(offset, _): &&(i64, Function)| self.memory.is_executable(word(*offset));
+        let is_code = |offset| self.memory.is_executable(word(offset));
         let mut wanted = Vec::new();
-        if !pointers.slots[..3].iter().all(|slot| is_code(&slot)) {
+        if !pointers.are_there(is_code) {
             return Ok(wanted);
         }
         self.wrappers.iter_mut().for_each(|wrappers| wrappers.want(object, pointers));
+        let is_garbled = |slot: &(i64, Function)| {
+            *slot == Field::Opcode.slot() && self.memory.code_at(word(slot.0)).is_some_and(garbles_opcodes)
+        };
         let is_probe_engine = kit.engine == Engine::Probe;
-        for &(offset, function) in pointers
-            .slots
-            .iter()
-            .filter(|slot| (is_probe_engine || slot.1.role >= Role::Open) && is_code(slot))
-        {
+        for &(offset, function) in pointers.slots.iter().filter(|slot| {
+            (is_probe_engine || slot.1.role >= Role::Open) && is_code(slot.0) && !is_garbled(slot)
+        }) {
             let place = match self.pointers.get(&word(offset)) {
                 Some(place) => *place,
                 None => {
@@ -203,9 +204,7 @@ impl Tracee {
         }
         let ia = self.objects.open(draft, address, &control::device_name(&name), provider, true);
         if let Some(ia) = edit(&mut draft.world.ias, ia).filter(|_| !self.hooks.has(Role::Open)) {
-            IaCounter::ALL[..=IaCounter::MrLiveBytes as usize]
-                .iter()
-                .for_each(|counter| ia.counters.set(*counter, None));
+            control::COUNTED.iter().for_each(|counter| ia.counters.set(*counter, None));
             self.lacks_symbols(draft);
         }
         self.want(kit, address, CONTEXT, &words)?;
@@ -221,7 +220,7 @@ impl Tracee {
     }
 
     pub(super) fn provider(&self, context_words: &[u64]) -> Option<String> {
-        let poll_cq = context_words[(CONTEXT.slots[0].0 - CONTEXT.start) as usize / 8];
+        let poll_cq = CONTEXT.at(context_words, CONTEXT.slots[0].0);
         self.memory.code_at(original_of(&self.memory, poll_cq)).and_then(file_name).map(str::to_owned)
     }
 

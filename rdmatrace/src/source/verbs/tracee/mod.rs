@@ -2,6 +2,7 @@
 
 mod answer;
 mod discover;
+mod unwind;
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
