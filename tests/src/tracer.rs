@@ -57,6 +57,12 @@ impl Test {
 }
 
 impl Tracer<'_> {
+    /// Waits for two more lines that name `device`. They have a whole interval between them, in which to hook it.
+    pub fn wait_for_hooks(&mut self, device: &str) {
+        let seen = self.process.output.stdout().matches(device).count();
+        self.process.wait_until("the device", |output| output.stdout().matches(device).count() >= seen + 2);
+    }
+
     /// Waits for it to end by itself, with whatever status.
     #[track_caller]
     pub fn wait(self) -> (Ended, Report) {

@@ -70,9 +70,7 @@ fn without_rdma(t: &Test, engine: Engine) {
     tracer.process.wait_for_output("no RDMA");
     target.tell("load libibverbs");
     target.wait_for_output("ready");
-    // Two lines that name the device have a whole interval between them, in which to place the probes.
-    let seen = tracer.process.output.stdout().matches(t.device()).count();
-    tracer.process.wait_until("the device", |output| output.stdout().matches(t.device()).count() >= seen + 2);
+    tracer.wait_for_hooks(t.device());
     target.wait().success();
     assert_traffic("the target", &tracer.finish().ia(pid)["totals"], HUNDRED_WRITES);
 }

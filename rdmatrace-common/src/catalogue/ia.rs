@@ -68,3 +68,9 @@ counters! {
         CmReqFullqPoll, "cm_req_fullq_poll", Counter, Count, ["DCNT_IA_CM_REQ_FULLQ_POLL"], "Polls for room to send a connection message.", Unobservable("Only uDAPL's own connection manager polls; the kernel's queues its messages.");
     }
 }
+
+impl IaCounter {
+    /// The levels of the objects that exist.
+    pub const LIVE: [Self; 6] =
+        [Self::PdLive, Self::CqLive, Self::QpLive, Self::SrqLive, Self::MrLive, Self::MrLiveBytes];
+}

@@ -20,12 +20,11 @@ pub struct Btf {
 }
 
 impl Btf {
-    /// The kernel's own types and, after them, those of `module`.
-    pub fn open(module: Option<&str>) -> io::Result<Self> {
+    /// The kernel's own types.
+    pub fn open() -> io::Result<Self> {
         let mut btf = Self { words: Vec::new(), names: Vec::new(), starts: Vec::new(), base: [0; 3] };
         btf.read("vmlinux")?;
         btf.base = [btf.words.len(), btf.names.len(), btf.starts.len()];
-        btf.set_module(module)?;
         Ok(btf)
     }
 
@@ -105,7 +104,7 @@ mod tests {
 
     #[test]
     fn offsets_of_the_kernels_fixed_abi_are_found() {
-        let btf = Btf::open(None).unwrap();
+        let btf = Btf::open().unwrap();
         assert_eq!(btf.offset("timespec64", &["tv_nsec"]), Some(8));
         assert_eq!(btf.offset("perf_event_attr", &["config1"]), Some(56));
         assert_eq!(btf.offset("itimerspec64", &["it_value", "tv_nsec"]), Some(24));

@@ -1,6 +1,7 @@
 //! Takes the terminal, and gives it back however the program ends.
 
 use std::io::{self, BufWriter, Stdout, Write};
+use std::mem::ManuallyDrop;
 use std::sync::{Mutex, PoisonError};
 use std::{env, panic};
 
@@ -25,7 +26,8 @@ static TAKEN: Mutex<Option<Watchdog>> = Mutex::new(None);
 
 /// The terminal, in raw mode and on its alternate screen until this is dropped.
 pub struct Screen {
-    terminal: Terminal<CrosstermBackend<BufWriter<Stdout>>>,
+    /// Dropping it would print, and so panic, if the terminal has hung up.
+    terminal: ManuallyDrop<Terminal<CrosstermBackend<BufWriter<Stdout>>>>,
     colour: bool,
 }
 
@@ -44,7 +46,10 @@ impl Screen {
         let terminal =
             Terminal::new(CrosstermBackend::new(BufWriter::with_capacity(FRAME_BYTES, io::stdout())))?;
         *TAKEN.lock().unwrap_or_else(PoisonError::into_inner) = Some(Watchdog::start()?);
-        let screen = Self { terminal, colour: env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()) };
+        let screen = Self {
+            terminal: ManuallyDrop::new(terminal),
+            colour: env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()),
+        };
         let report_panic = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
             give_back();
@@ -73,8 +78,6 @@ impl Screen {
 
 impl Drop for Screen {
     fn drop(&mut self) {
-        // Otherwise ratatui shows the cursor when it is dropped, and prints if that fails.
-        let _ = self.terminal.show_cursor();
         give_back();
     }
 }

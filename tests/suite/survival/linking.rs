@@ -90,8 +90,7 @@ fn loaded_late(t: &Test, engine: Engine) {
     tracer.process.wait_for_output("no RDMA");
     target.tell("load");
     target.wait_for_output("ready");
-    let seen = tracer.process.output.stdout().matches(t.device()).count();
-    tracer.process.wait_until("the device", |output| output.stdout().matches(t.device()).count() >= seen + 2);
+    tracer.wait_for_hooks(t.device());
     target.wait().success();
     assert_writes(tracer.finish().only_ia(), 100);
 

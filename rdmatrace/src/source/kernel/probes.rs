@@ -127,7 +127,7 @@ impl Probes {
         ensure!(lacking.is_empty(), "that needs root, or {}", lacking.join(" and "));
         ensure!(Path::new("/sys/module/ib_core").exists(), "the kernel's RDMA modules are not loaded");
         let mut offsets: Offsets = [0; MEMBERS.len()];
-        let mut btf = Btf::open(None).ok().context("this kernel has no BTF")?;
+        let mut btf = Btf::open().ok().context("this kernel has no BTF")?;
         let located = MODULES.map(|module| locate(&mut btf, module, &mut offsets));
         drop(btf);
 

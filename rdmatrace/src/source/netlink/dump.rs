@@ -15,11 +15,6 @@ use crate::source::ports::attribute::DEVICES;
 
 /// The kernel fills a dump's datagrams up to this size.
 const DATAGRAM_BYTES: usize = 32_768;
-/// The counters that a dump gives.
-pub const LIVE_COUNTERS: [IaCounter; 6] = {
-    use IaCounter::*;
-    [PdLive, CqLive, QpLive, SrqLive, MrLive, MrLiveBytes]
-};
 
 /// Who made an object.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -113,12 +108,11 @@ fn has_live_psns(device: &str) -> bool {
 }
 
 fn qp(object: Attributes) -> Option<Qp> {
-    let code = |id| object.number::<u8>(id).map(u32::from);
     Some(Qp {
         qp_num: object.number(LQPN)?,
         port: object.number::<u32>(PORT_INDEX).and_then(|port| port.try_into().ok()),
-        kind: code(TYPE)?.into(),
-        state: code(STATE)?.into(),
+        kind: u32::from(object.last_byte(TYPE)?).into(),
+        state: u32::from(object.number::<u8>(STATE)?).into(),
         pd: object.number(PDN),
         peer_qp_num: object.number(RQPN).filter(|peer| *peer != 0),
         send_psn: object.number(SQ_PSN),
@@ -202,7 +196,7 @@ impl Dumper {
                         device.qps.push(qp);
                         qp_claims.push(claims.len());
                     }
-                    claims.push((Claim { owner, context }, pd, counter, object.number::<u64>(MRLEN)));
+                    claims.push((Claim { owner, context }, pd, counter, object.registered_bytes()));
                 }
             });
             match result {

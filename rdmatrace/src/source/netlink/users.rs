@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::dump::{Device, LIVE_COUNTERS, Owner};
+use super::dump::{Device, Owner};
 use super::track::Span;
 use crate::model::{Happening, IaCounter, IaValues, Id, Process};
 use crate::source::draft::{Draft, edit};
@@ -100,7 +100,7 @@ impl Users {
         self.live.retain(|id, (live, ours)| {
             let Some(ia) = draft.world.ias.get(id) else { return false };
             let mut counters = ia.counters;
-            for counter in LIVE_COUNTERS {
+            for counter in IaCounter::LIVE {
                 if counters.get(counter).is_none() && !ours.contains(&counter) {
                     ours.push(counter);
                 }

@@ -125,6 +125,16 @@ impl<'a> Attributes<'a> {
         self.find(|(id, _)| *id == wanted).map(|(_, value)| value)
     }
 
+    /// A byte that a driver may give again, after the kernel's core has cut its value short.
+    pub fn last_byte(self, wanted: u16) -> Option<u8> {
+        u8::read_from_bytes(self.filter(|(id, _)| *id == wanted).last()?.1).ok()
+    }
+
+    /// The bytes that a region has registered. An implicit on-demand one has the length of all memory, and none.
+    pub fn registered_bytes(self) -> Option<u64> {
+        self.number(attribute::MRLEN).map(|length: i64| length.max(0) as u64)
+    }
+
     /// A number of exactly this width.
     pub fn number<T: FromBytes>(self, id: u16) -> Option<T> {
         T::read_from_bytes(self.bytes(id)?).ok()
@@ -185,6 +195,16 @@ mod tests {
 
     fn done(code: i32) -> Vec<u8> {
         [20u32.as_bytes(), 3u16.as_bytes(), &[0; 10], code.as_bytes()].concat()
+    }
+
+    #[test]
+    fn mlx5s_own_qp_type_and_implicit_regions_are_read_as_meant() {
+        let mut entry = Vec::new();
+        put(&mut entry, attribute::TYPE, &[0]);
+        put(&mut entry, attribute::MRLEN, u64::MAX.as_bytes());
+        put(&mut entry, attribute::TYPE, &[0xff]);
+        let entry = Attributes(&entry);
+        assert_eq!((entry.last_byte(attribute::TYPE), entry.registered_bytes()), (Some(0xff), Some(0)));
     }
 
     #[test]

@@ -162,6 +162,7 @@ fn every_file_is_shown_once_under_its_own_name() {
     let mut host = Host::with(&[
         ("hw_counters/rx, \"odd\" name", "1"),
         ("hw_counters/lifespan", "10"),
+        ("hw_counters/active_qps", "500"),
         ("hw_counters/rq_num_oos", "2"),
         ("cm_tx_retries/req", "3"),
         ("../../hw_counters/rq_num_oos", "4"),

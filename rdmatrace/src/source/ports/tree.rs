@@ -24,8 +24,8 @@ const FOLDERS: [(&str, PortGroup); 8] = [
     ("cm_rx_msgs", PortGroup::Cm),
     ("cm_rx_duplicates", PortGroup::Cm),
 ];
-/// Settings that lie among the counters.
-const NOT_COUNTERS: [&str; 2] = ["lifespan", "clear_diag"];
+/// How the names start of the settings that lie among the counters, and of bnxt_re's levels, which fall.
+const NOT_COUNTERS: [&str; 4] = ["lifespan", "clear_diag", "active_", "watermark_"];
 /// What every round reads.
 const TRAFFIC: [PortMetric; 6] = {
     use PortMetric::*;
@@ -68,7 +68,10 @@ impl PortFiles {
                 Some(known) if known.path.as_os_str() != path.as_os_str() => placed(),
                 _ => file.clone(),
             };
-            if self.counters.contains_key(&name) || NOT_COUNTERS.contains(&&*file) || path.is_dir() {
+            if self.counters.contains_key(&name)
+                || NOT_COUNTERS.iter().any(|start| file.starts_with(start))
+                || path.is_dir()
+            {
                 continue;
             }
             let listed_as = if group == PortGroup::Cm { &name } else { &file };

@@ -198,10 +198,16 @@ pub fn forget_receive_kinds(activity: &mut EpActivity) {
     RECEIVED.into_iter().for_each(|counter| activity.counters.set(counter, None));
 }
 
+/// Makes null what depends on every receive having been seen posted.
+pub fn forget_receive_depth(activity: &mut EpActivity) {
+    [RecvDepth, RecvDepthMax].into_iter().for_each(|counter| activity.counters.set(counter, None));
+}
+
 /// Makes null what depends on the completions of the receive queue.
 pub fn forget_receives(activity: &mut EpActivity) {
     forget_receive_kinds(activity);
-    [RecvCompletions, CompletionErrors, Flushes, RecvDepth, RecvDepthMax]
+    forget_receive_depth(activity);
+    [RecvCompletions, CompletionErrors, Flushes]
         .into_iter()
         .for_each(|counter| activity.counters.set(counter, None));
 }

@@ -12,12 +12,6 @@ use super::collect::Reading;
 use crate::model::{Ep, EpCounter, Evd, IaCounter, Id, Life, Srq};
 use crate::source::draft::{Draft, edit, monotonic_ns};
 
-/// The levels that only the calls since a device was opened can tell.
-pub const LIVE_LEVELS: [IaCounter; 6] = {
-    use IaCounter::*;
-    [PdLive, CqLive, QpLive, SrqLive, MrLive, MrLiveBytes]
-};
-
 /// An open device.
 pub struct Context {
     pub ia: Id,
@@ -106,7 +100,7 @@ impl Objects {
         if let Some(ia) = edit(&mut draft.world.ias, id) {
             ia.provider = provider.or(ia.provider.take());
             if late && !std::mem::replace(&mut ia.late, true) {
-                LIVE_LEVELS.into_iter().for_each(|level| ia.counters.set(level, None));
+                IaCounter::LIVE.into_iter().for_each(|level| ia.counters.set(level, None));
             }
         }
         self.contexts.insert(address, Context { ia: id, late, hooked_ns: 0 });
@@ -296,7 +290,7 @@ impl Objects {
             let left: Vec<Id> = self.regions.extract_if(|_, id| is_left(id)).map(|(_, id)| id).collect();
             left.into_iter().for_each(|id| draft.end(draft.moment(time_ns), id));
             if let Some(ia) = edit(&mut draft.world.ias, ia) {
-                LIVE_LEVELS.into_iter().for_each(|level| ia.counters.set(level, Some(0)));
+                IaCounter::LIVE.into_iter().for_each(|level| ia.counters.set(level, Some(0)));
             }
         }
     }

@@ -167,6 +167,10 @@ pub fn qp(
             if is_unread {
                 activity::forget_receive_kinds(&mut new);
             }
+            let context = tracee.objects.contexts.get(&key.address);
+            if context.is_some_and(|context| slot.identity.born_ns.get() < context.hooked_ns) {
+                activity::forget_receive_depth(&mut new);
+            }
             let has_news = new.trouble.is_some() || ep.unconfirmed || !ep.visible;
             let old = std::mem::replace(old, Arc::new(new));
             if has_news {

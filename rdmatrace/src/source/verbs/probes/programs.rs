@@ -56,7 +56,7 @@ impl Programs {
     pub fn load(data_path: bool) -> Result<Self> {
         let grouped = requirements::kernel()?.1 >= GROUPED_PROBES;
         let (pid_ns_device, pid_ns_inode) = requirements::pid_namespace()?.unwrap_or_default();
-        let (fs_base_offset, switches_offset, returns) = Btf::open(None).map_or(Default::default(), |btf| {
+        let (fs_base_offset, switches_offset, returns) = Btf::open().map_or(Default::default(), |btf| {
             let offset = |path: &[&str]| btf.offset("task_struct", path).unwrap_or(0).into();
             (offset(&["thread", "fsbase"]), offset(&["nvcsw"]), returns(&btf).unwrap_or_default())
         });
