@@ -52,9 +52,9 @@ counters! {
 }
 
 impl QpCounters {
-    /// Counts a request that the provider accepted.
+    /// Counts `times` requests that the provider accepted.
     #[inline]
-    pub fn posted(&mut self, transport: Transport, op: Op, bytes: u32) {
+    pub fn posted(&mut self, transport: Transport, op: Op, bytes: u32, times: u64) {
         let (count, sum) = match op {
             _ if transport == Transport::Ud => (&mut self.post_send_ud, &mut self.post_send_ud_bytes),
             Op::Send | Op::SendImm => (&mut self.post_send, &mut self.post_send_bytes),
@@ -64,8 +64,8 @@ impl QpCounters {
             Op::CmpSwap => (&mut self.post_cmp_swap, &mut 0),
             Op::FetchAdd => (&mut self.post_fetch_add, &mut 0),
         };
-        *count += 1;
-        *sum += u64::from(bytes);
+        *count += times;
+        *sum += u64::from(bytes) * times;
     }
 
     /// Counts a successful receive of `bytes` of payload, which the peer caused with `op`.
@@ -86,7 +86,7 @@ impl QpCounters {
     }
 }
 
-/// The time from post to poll of a QP's signaled requests, by kind.
+/// The time from post to poll of a QP's timed requests, by kind.
 #[derive(Clone, Default)]
 pub struct Latencies([(u64, u64); 4]);
 

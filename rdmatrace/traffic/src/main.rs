@@ -14,6 +14,7 @@ mod meter;
 mod payload;
 mod peer;
 mod protocol;
+mod queue;
 mod requester;
 mod responder;
 mod run;

@@ -1,5 +1,6 @@
 //! The loop of one traffic thread: post, poll, and rest when neither is possible.
 
+use std::cell::LazyCell;
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
 use std::rc::Rc;
@@ -8,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
 
-use crate::clock::{self, Burst, Pace};
+use crate::clock::{self, Pace, Stamper};
 use crate::host::Host;
 use crate::idle::Idler;
 use crate::meter::Tally;
@@ -56,6 +57,7 @@ struct Requester<'a> {
     /// Signaled requests that have not completed.
     awaited: u64,
     pace: Option<Pace>,
+    stamper: Stamper,
     churn: u64,
 
     tally: Tally,
@@ -75,6 +77,7 @@ pub fn run(host: &Host, job: &Job, wire: Option<Wire>, seat: &mut Seat) -> Resul
         unfinished: 0,
         awaited: 0,
         pace: None,
+        stamper: Stamper::default(),
         churn: job.churn.map_or(u64::MAX, NonZeroU64::get),
 
         tally: Tally::default(),
@@ -158,6 +161,7 @@ impl Requester<'_> {
                 }
                 self.host.meter.add(&mut self.tally);
                 self.peer.tend()?;
+                self.stamper.remind();
                 let timeout = self.host.timeout;
                 ensure!(
                     Duration::from_nanos(now_ns - progressed_ns) < timeout,
@@ -174,24 +178,22 @@ impl Requester<'_> {
 
     #[inline]
     fn post(&mut self) -> Result<bool> {
-        let (mut burst, mut posts) = (Burst::default(), 0);
-
+        let mut posts = 0;
         while let Some(&index) = self.queue.front().filter(|_| posts < POSTS_PER_TURN) {
-            let track = &mut self.tracks[index];
-            let length = track.stream.next_list(&self.script.workload);
-            if length == 0 {
+            let (track, is_alone) = (&mut self.tracks[index], self.queue.len() == 1);
+            if track.stream.queue.next_list(&self.script.workload) == 0 {
                 track.is_queued = false;
                 self.queue.pop_front();
                 continue;
             }
-            if self.pace.as_mut().is_some_and(|pace| !pace.admit(length)) {
+            let most = if is_alone { POSTS_PER_TURN - posts } else { 1 };
+            let (lists, signals) =
+                track.stream.post(&self.script, most, &mut self.stamper, &mut self.pace)?;
+            if lists == 0 {
                 break;
             }
-            self.awaited += track.stream.post(&self.script, length, || burst.stamp_ns())?;
-            posts += 1;
-            if self.queue.len() > 1 {
-                self.queue.rotate_left(1);
-            }
+            (posts, self.awaited) = (posts + lists, self.awaited + signals);
+            self.queue.rotate_left(1);
         }
         Ok(posts > 0)
     }
@@ -201,16 +203,16 @@ impl Requester<'_> {
         let mut any = false;
         while self.awaited > 0 {
             let completions = self.cq.poll(room)?;
-            let now_ns = if completions.is_empty() { 0 } else { clock::now_ns() };
+            let now_ns = LazyCell::new(clock::now_ns);
             for completion in completions {
                 let index = Stream::index_of(completion.id());
                 let track = self.tracks.get_mut(index).context("a completion names no QP of ours")?;
                 if completion.status() != Status::SUCCESS {
                     return self.fail(index, completion);
                 }
-                track.stream.retire(&self.script, completion.id(), now_ns, &mut self.tally)?;
+                track.stream.retire(&self.script, completion.id(), || *now_ns, &mut self.tally)?;
                 self.awaited -= 1;
-                if track.stream.retired == track.stream.pause_at {
+                if track.stream.queue.retired == track.stream.queue.pause_at {
                     self.resume(index)?;
                 } else if !track.is_queued {
                     track.is_queued = true;
@@ -236,7 +238,7 @@ impl Requester<'_> {
         } else {
             ""
         };
-        bail!("{} failed: {}{hint}", stream.describe(completion.id())?, completion.status())
+        bail!("{} failed: {}{hint}", stream.describe(&self.script, completion.id())?, completion.status())
     }
 
     /// Squares a paused and drained stream with its responder.
@@ -255,14 +257,14 @@ impl Requester<'_> {
     /// Gives a drained track its next stretch: up to the next check, on a new connection, or none.
     fn resume(&mut self, index: usize) -> Result<()> {
         let track = &mut self.tracks[index];
-        let is_spent = track.stream.posted == track.limit;
+        let is_spent = track.stream.queue.posted == track.limit;
         if is_spent && track.left == 0 {
             // It is settled after the run, where the wait adds to nobody's latency.
             track.is_done = true;
             self.unfinished -= 1;
             return Ok(());
         }
-        if track.stream.posted > 0 {
+        if track.stream.queue.posted > 0 {
             self.settle(index)?;
         }
         if is_spent {
@@ -275,7 +277,7 @@ impl Requester<'_> {
         }
         let (track, workload) = (&mut self.tracks[index], &self.script.workload);
         let stretch = if workload.check { workload.depth.into() } else { u64::MAX };
-        track.stream.pause_at = track.limit.min(track.stream.posted.saturating_add(stretch));
+        track.stream.queue.pause_at = track.limit.min(track.stream.queue.posted.saturating_add(stretch));
         if !std::mem::replace(&mut track.is_queued, true) {
             self.queue.push_back(index);
         }
@@ -287,9 +289,9 @@ impl Requester<'_> {
         self.pace = None;
         for index in 0..self.tracks.len() {
             let Track { stream, limit, left, is_done, .. } = &mut self.tracks[index];
-            *limit = stream.posted + u64::from(stream.posted > stream.signaled);
-            (*left, stream.pause_at) = (0, *limit);
-            if !*is_done && stream.retired == *limit {
+            *limit = stream.queue.posted + u64::from(stream.queue.posted > stream.queue.signaled);
+            (*left, stream.queue.pause_at) = (0, *limit);
+            if !*is_done && stream.queue.retired == *limit {
                 self.resume(index)?;
             }
         }

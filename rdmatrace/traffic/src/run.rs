@@ -15,7 +15,7 @@ use crate::meter::{Display, say};
 use crate::protocol::{Hello, Lane, VERSION};
 use crate::requester::{self, Job};
 use crate::stage::{Phase, Stage};
-use crate::verbs::Device;
+use crate::verbs::{self, Device};
 use crate::wire::Wire;
 use crate::workload::Workload;
 
@@ -24,6 +24,10 @@ pub fn run(cli: &Cli, stage: &Stage, ledger: &Ledger) -> Result<()> {
     let cue = cli.cue();
     let lanes = u32::from(cue.is_some()) + if cli.has_traffic() { cli.threads.get() } else { 0 };
     let cm = cli.workload.cm || cue.is_some_and(|cue| cue.fault.lane(cue.api).workload.cm);
+    if lanes == 1 {
+        // SAFETY: the first thread is started below.
+        unsafe { verbs::promise_one_thread() };
+    }
     Device::require(&cli.selector(None, cm))?;
     let wires =
         cli.connect.as_ref().map(|address| dial(cli, address, lanes, cm)).transpose()?.unwrap_or_default();

@@ -1,20 +1,24 @@
-//! The requests of one connection: which comes next, and which are still outstanding.
+//! The requests of one connection: what each is, and what its completion means.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 
+use crate::clock::{Pace, Stamper};
 use crate::meter::Tally;
 use crate::payload::{Layout, Pattern, WINDOWS};
 use crate::peer::Connection;
-use crate::verbs::{Device, Region, Request, Rights};
+use crate::queue::{Pending, Queue};
+use crate::verbs::{Device, Region, Remote, Request, Rights};
 use crate::workload::{ATOMIC_BYTES, Dice, Draw, Op, Workload};
 
 /// What all of a thread's streams have in common.
 pub struct Script {
     pub workload: Workload,
     dice: Dice,
+    /// What all requests are, if they differ in nothing but their number.
+    constant: Option<Draw>,
     layout: Layout,
     source: Region,
     /// Present under `--check`.
@@ -29,7 +33,37 @@ impl Script {
         let pattern = Pattern::new(workload);
         source.bytes(0..layout.pattern_bytes).copy_from_slice(pattern.bytes());
         let pattern = workload.check.then_some(pattern);
-        Ok(Self { workload: workload.clone(), dice: Dice::new(workload), layout, source, pattern })
+        let dice = Dice::new(workload);
+        let constant = dice.constant().filter(|draw| !workload.check && !draw.op.is_atomic());
+        Ok(Self { workload: workload.clone(), dice, constant, layout, source, pattern })
+    }
+
+    /// The request for `draw`, unsignaled and without an id, which uses `slot` and `window`.
+    #[inline(always)]
+    fn request<'a>(
+        &'a self,
+        Draw { op, bytes, pieces }: Draw,
+        (slot, window): (usize, usize),
+        sink: &'a Region,
+        far: Remote,
+    ) -> Request<'a> {
+        let (local, remote_at) = match op {
+            Op::Send | Op::SendImm => (self.source.span(window, bytes), 0),
+            Op::Write | Op::WriteImm => (self.source.span(window, bytes), self.layout.writes_at + slot),
+            Op::Read => (sink.span(slot, bytes), Layout::READS_AT + window),
+            Op::CmpSwap | Op::FetchAdd => (sink.span(slot, bytes), Layout::ATOMIC_AT),
+        };
+        let inline = bytes <= self.workload.inline && !op.fetches();
+        Request {
+            id: 0,
+            op,
+            local,
+            pieces,
+            remote: far.offset(remote_at),
+            operand: 0,
+            signaled: false,
+            inline,
+        }
     }
 
     /// The slot of the request with this number, and the window that it sends or reads.
@@ -42,16 +76,6 @@ impl Script {
     }
 }
 
-/// A request that has not been retired.
-#[derive(Clone, Copy)]
-struct Pending {
-    op: Op,
-    bytes: u32,
-    /// The bytes of all requests up to and including this one.
-    running_bytes: u64,
-    posted_ns: u64,
-}
-
 /// One connection's traffic. Requests are numbered from 0.
 pub struct Stream {
     pub connection: Connection,
@@ -60,17 +84,10 @@ pub struct Stream {
     pub rng: Rng,
     /// The high half of each `wr_id`. The low half is the request's number.
     tag: u64,
-    /// Indexed by request number, modulo a power of two.
-    pending: Box<[Pending]>,
-    pub posted: u64,
-    pub retired: u64,
-    /// `posted`, as it was after the last signaled request.
-    pub signaled: u64,
-    /// Nothing is posted beyond this many, and the last of them is signaled.
-    pub pause_at: u64,
+    pub queue: Queue,
     /// How many requests have used up a receive.
     pub arrivals: u64,
-    /// What was written since somebody last took it.
+    /// Under `--check`, what was written since somebody last took it.
     pub written_bytes: u64,
     posted_bytes: u64,
     retired_bytes: u64,
@@ -91,17 +108,12 @@ impl Stream {
         let sink = workload
             .uses(Op::fetches)
             .then(|| Region::new(device, layout.slots * layout.slot_bytes, Rights::None));
-        let vacant = Pending { op: Op::Send, bytes: 0, running_bytes: 0, posted_ns: 0 };
         Ok(Self {
             connection,
             sink: sink.transpose()?,
             rng,
             tag: (index as u64) << 32,
-            pending: vec![vacant; workload.depth.next_power_of_two() as usize].into(),
-            posted: 0,
-            retired: 0,
-            signaled: 0,
-            pause_at: 0,
+            queue: Queue::new(workload),
             arrivals: 0,
             written_bytes: 0,
             posted_bytes: 0,
@@ -117,110 +129,118 @@ impl Stream {
         (id >> 32) as usize
     }
 
-    /// How many requests the next list would have; 0 if the stream must wait.
+    /// Posts up to `most` lists, while there is room and `pace` admits them. Returns how many, and how many of their
+    /// requests are signaled.
     #[inline]
-    pub fn next_list(&self, workload: &Workload) -> u64 {
-        let wanted = u64::from(workload.list).min(self.pause_at - self.posted);
-        let room = u64::from(workload.depth) - (self.posted - self.retired);
-        if wanted <= room {
-            wanted
-        } else if self.signaled > self.retired {
-            0
-        } else {
-            // No completion is coming to make room. A shorter list reaches the next signaled request.
-            room
-        }
-    }
-
-    /// Posts a list of `length`, and returns how many of them are signaled. Reads `clock_ns` only if any is.
-    #[inline]
-    pub fn post(&mut self, script: &Script, length: u64, clock_ns: impl FnOnce() -> u64) -> Result<u64> {
-        let (workload, end) = (&script.workload, self.posted + length);
-        let signal_every = u64::from(workload.signal_every);
-        let posted_ns =
-            if end - self.signaled >= signal_every || end == self.pause_at { clock_ns() } else { 0 };
+    pub fn post(
+        &mut self,
+        script: &Script,
+        most: u32,
+        stamper: &mut Stamper,
+        pace: &mut Option<Pace>,
+    ) -> Result<(u32, u64)> {
         let (far, sink) = (self.connection.far.region, self.sink.as_ref().unwrap_or(&script.source));
-        let mut signals = 0;
-        let posted = self.connection.qp.post(
-            self.posted..end,
-            #[inline(always)]
-            |number| {
-                let Draw { op, bytes, pieces } = script.dice.roll(&mut self.rng);
-                let (slot, window) = script.place(number, if op.arrives() { self.arrivals } else { number });
-                let mut operand = number;
-                let (local, remote_at) = match op {
-                    Op::Send | Op::SendImm => (script.source.span(window, bytes), 0),
-                    Op::Write | Op::WriteImm => {
-                        self.written_bytes += u64::from(bytes);
-                        (script.source.span(window, bytes), script.layout.writes_at + slot)
-                    }
-                    Op::Read => (sink.span(slot, bytes), Layout::READS_AT + window),
-                    Op::CmpSwap | Op::FetchAdd => {
-                        operand = self.atomics_posted;
-                        self.atomics_posted += 1;
-                        (sink.span(slot, bytes), Layout::ATOMIC_AT)
-                    }
-                };
-                self.arrivals += u64::from(op.arrives());
-                self.posted_bytes += u64::from(bytes);
-                let mask = self.pending.len() - 1;
-                self.pending[number as usize & mask] =
-                    Pending { op, bytes, running_bytes: self.posted_bytes, posted_ns };
-                let signaled = number + 1 - self.signaled == signal_every || number + 1 == self.pause_at;
-                if signaled {
-                    self.signaled = number + 1;
-                    signals += 1;
-                }
-                let (id, inline) =
-                    (self.tag | u64::from(number as u32), bytes <= workload.inline && !op.fetches());
-                Request { id, op, local, pieces, remote: far.offset(remote_at), operand, signaled, inline }
-            },
-        );
-
-        self.posted = end;
-        posted.map(|()| signals).with_context(|| format!("QP {} refuses a request", self.connection.qp.num()))
+        let (qp, queue, tag) = (&mut self.connection.qp, &mut self.queue, self.tag);
+        let (id, signals) = (|number| tag | u64::from(number as u32), qp.entry.counters.post_signaled);
+        let posted = match script.constant {
+            Some(draw @ Draw { op, bytes, .. }) => {
+                let (model, first) = (script.request(draw, (0, 0), sink, far), queue.posted);
+                let posted = queue.fill(
+                    &script.workload,
+                    most,
+                    stamper,
+                    pace,
+                    #[inline(always)]
+                    |queue, numbers, posted_ns| {
+                        let end = numbers.end;
+                        qp.post_alike(numbers, &model, id, || {
+                            let number = queue.signal_before(end)?;
+                            let running_bytes = (number + 1) * u64::from(bytes);
+                            *queue.pending(number) = Pending { op, bytes, running_bytes, posted_ns };
+                            Some(number)
+                        })
+                    },
+                );
+                self.arrivals += u64::from(op.arrives()) * (queue.posted - first);
+                posted
+            }
+            None => queue.fill(
+                &script.workload,
+                most,
+                stamper,
+                pace,
+                #[inline(always)]
+                |queue, numbers, posted_ns| {
+                    qp.post(
+                        numbers,
+                        #[inline(always)]
+                        |number| {
+                            let draw @ Draw { op, bytes, .. } = script.dice.roll(&mut self.rng);
+                            let place =
+                                script.place(number, if op.arrives() { self.arrivals } else { number });
+                            let operand = if op.is_atomic() { self.atomics_posted } else { number };
+                            self.atomics_posted += u64::from(op.is_atomic());
+                            self.written_bytes +=
+                                u64::from(bytes) * u64::from(matches!(op, Op::Write | Op::WriteImm));
+                            self.arrivals += u64::from(op.arrives());
+                            self.posted_bytes += u64::from(bytes);
+                            *queue.pending(number) =
+                                Pending { op, bytes, running_bytes: self.posted_bytes, posted_ns };
+                            let signaled = queue.signal_before(number + 1).is_some();
+                            Request {
+                                id: id(number),
+                                operand,
+                                signaled,
+                                ..script.request(draw, place, sink, far)
+                            }
+                        },
+                    )
+                },
+            ),
+        };
+        let lists = posted.with_context(|| format!("QP {} refuses a request", qp.num()))?;
+        Ok((lists, qp.entry.counters.post_signaled - signals))
     }
 
     /// Retires the requests up to the one with this `wr_id`, whose completion was polled at `now_ns`.
     #[inline]
-    pub fn retire(&mut self, script: &Script, id: u64, now_ns: u64, tally: &mut Tally) -> Result<()> {
-        let (number, last) = self.find(id)?;
+    pub fn retire(
+        &mut self,
+        script: &Script,
+        id: u64,
+        now_ns: impl Fn() -> u64,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        let (number, last) = self.queue.find(id)?;
+        if last.posted_ns != 0 {
+            let elapsed_ns = now_ns() - last.posted_ns;
+            self.connection.qp.entry.latency.record(last.op, elapsed_ns);
+            tally.time(elapsed_ns);
+        }
         if let Some(pattern) = &script.pattern {
-            for number in self.retired..=number {
+            for number in self.queue.retired..=number {
                 let qp = self.connection.qp.num();
                 self.check(script, pattern, number)
                     .with_context(|| format!("request {number} of QP {qp}"))?;
             }
         }
-        let elapsed_ns = now_ns - last.posted_ns;
-        self.connection.qp.entry.latency.record(last.op, elapsed_ns);
-        tally.add(number + 1 - self.retired, last.running_bytes - self.retired_bytes);
-        tally.time(elapsed_ns);
-        (self.retired, self.retired_bytes) = (number + 1, last.running_bytes);
+        tally.add(number + 1 - self.queue.retired, last.running_bytes - self.retired_bytes);
+        (self.queue.retired, self.retired_bytes) = (number + 1, last.running_bytes);
         Ok(())
     }
 
     /// Names the outstanding request with this `wr_id`.
-    pub fn describe(&self, id: u64) -> Result<String> {
-        let (_, Pending { op, bytes, .. }) = self.find(id)?;
+    pub fn describe(&mut self, script: &Script, id: u64) -> Result<String> {
+        let (op, bytes) = match script.constant {
+            Some(draw) => (draw.op, draw.bytes),
+            None => self.queue.find(id).map(|(_, pending)| (pending.op, pending.bytes))?,
+        };
         Ok(format!("a {op} of {bytes} bytes on QP {}", self.connection.qp.num()))
-    }
-
-    #[inline]
-    fn find(&self, id: u64) -> Result<(u64, Pending)> {
-        let number = self.retired + u64::from((id as u32).wrapping_sub(self.retired as u32));
-        ensure!(number < self.posted, "a completion names wr_id {id:#x}, which is not outstanding");
-        Ok((number, self.pending(number)))
-    }
-
-    #[inline]
-    fn pending(&self, number: u64) -> Pending {
-        self.pending[number as usize & (self.pending.len() - 1)]
     }
 
     /// Checks what a request fetched, if anything.
     fn check(&mut self, script: &Script, pattern: &Pattern, number: u64) -> Result<()> {
-        let Pending { op, bytes, .. } = self.pending(number);
+        let Pending { op, bytes, .. } = *self.queue.pending(number);
         let Some(sink) = self.sink.as_mut().filter(|_| op.fetches()) else { return Ok(()) };
         let (slot, window) = script.place(number, number);
         let fetched = sink.bytes(slot..slot + bytes as usize);

@@ -318,6 +318,7 @@ pub struct Dice {
 }
 
 /// One request's operation and size.
+#[derive(Clone, Copy)]
 pub struct Draw {
     pub op: Op,
     pub bytes: u32,
@@ -329,6 +330,13 @@ impl Dice {
     pub fn new(workload: &Workload) -> Self {
         let ops = workload.ops.iter().flat_map(|share| std::iter::repeat_n(share.op, share.weight as usize));
         Self { ops: ops.collect(), sizes: workload.sizes.clone(), sges: workload.sges }
+    }
+
+    /// The request that every roll gives, if they are all the same.
+    pub fn constant(&self) -> Option<Draw> {
+        let is_constant =
+            matches!((&self.ops[..], &self.sizes[..]), ([_], [size]) if size.least == size.most);
+        is_constant.then(|| self.roll(&mut Rng::with_seed(0)))
     }
 
     /// The next request. What is fixed costs no random number.

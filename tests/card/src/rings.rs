@@ -21,7 +21,8 @@ impl Doorbell {
     }
 }
 
-/// A completion queue.
+/// A completion queue. Like a QP, it shares no cache line with the program's data, which a real card would not disturb.
+#[repr(align(128))]
 pub struct Cq {
     pub ring: *mut mlx5_cqe64,
     /// A power of two.
@@ -31,6 +32,7 @@ pub struct Cq {
 }
 
 /// A queue pair.
+#[repr(align(128))]
 pub struct Qp {
     pub send_ring: *const Segment,
     /// A power of two.

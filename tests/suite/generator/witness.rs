@@ -24,15 +24,24 @@ fn random_options(rng: &mut Rng, place: Place) -> String {
         3 => ("uc", &["send", "send-imm", "write", "write-imm"][..]),
         _ => ("ud", &["send", "send-imm"][..]),
     };
-    let how_many = rng.usize(1..=ops.len());
-    let ops: Vec<String> =
-        rng.choose_multiple(ops, how_many).iter().map(|op| format!("{op}:{}", rng.u8(1..4))).collect();
+    // Requests that are all alike take a shorter way through the generator.
+    let is_constant = rng.u8(..3) == 0;
+    let (how_many, most_weight) = if is_constant { (1, 1) } else { (rng.usize(1..=ops.len()), 3) };
+    let ops: Vec<String> = rng
+        .choose_multiple(ops, how_many)
+        .iter()
+        .map(|op| format!("{op}:{}", rng.u8(1..=most_weight)))
+        .collect();
     let (depth, threads, most_bytes) =
         (rng.u32(1..=48), rng.u32(1..=2), if transport == "ud" { 4096 } else { 10_000 });
+    let sizes = match is_constant {
+        true => rng.u32(1..300).to_string(),
+        false => format!("1-{},{}", rng.u32(1..300), rng.u32(1..=most_bytes)),
+    };
     let mut options = vec![
         format!("--seed {} --transport {transport} --ops {}", rng.u32(..), ops.join(",")),
         format!("--api {}", if rng.bool() { "classic" } else { "extended" }),
-        format!("--size 1-{},{} -n {}", rng.u32(1..300), rng.u32(1..=most_bytes), rng.u32(50..400)),
+        format!("--size {sizes} -n {}", rng.u32(50..400)),
         format!("--threads {threads} --qps {} --depth {depth}", rng.u32(threads..=4)),
     ];
     let optional = [

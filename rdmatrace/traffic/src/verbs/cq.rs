@@ -15,7 +15,7 @@ use super::{Blank, Device, Status, created, status};
 use crate::ledger::{CqCounters, Line};
 use crate::workload::{Api, Op};
 
-const POLL_BATCH: usize = 32;
+const POLL_BATCH: usize = 128;
 
 /// One polled completion.
 #[repr(transparent)]

@@ -1,12 +1,12 @@
 //! Choosing and opening a device.
 
-use std::fmt;
 use std::mem::offset_of;
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{env, fmt};
 
 use anyhow::{Context as _, Result, anyhow, bail};
 
@@ -149,6 +149,18 @@ impl Drop for Device {
         if unsafe { sys::ibv_dealloc_pd(self.pd.as_ptr()) } == 0 {
             self.account.count(|ia| ia.pd_free += 1);
         }
+    }
+}
+
+/// Lets mlx5 leave out its locks, unless the user has chosen otherwise. No two threads may then be in a verbs call.
+///
+/// # Safety
+/// The process must have only this thread so far.
+pub unsafe fn promise_one_thread() {
+    const SETTING: &str = "MLX5_SINGLE_THREADED";
+    if env::var_os(SETTING).is_none() {
+        // SAFETY: no other thread can be reading the environment.
+        unsafe { env::set_var(SETTING, "1") };
     }
 }
 

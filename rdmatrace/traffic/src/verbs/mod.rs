@@ -26,7 +26,7 @@ use rdma_sys as sys;
 
 pub use cm::{CmChannel, CmId};
 pub use cq::{Completion, Completions, Cq, Direction, wait};
-pub use device::{Device, Selector};
+pub use device::{Device, Selector, promise_one_thread};
 pub use port::Address;
 pub use post::{Remote, Request};
 pub use qp::{Qp, QpShape, Retries};

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::ops::Range;
-use std::ptr;
+use std::ptr::{self, NonNull};
 
 use anyhow::Result;
 use rdma_sys::{self as sys, ibv_send_flags as flags, ibv_wr_opcode::*};
@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::qp::QKEY;
 use super::{Blank, Qp, Span, status};
+use crate::ledger::QpEntry;
 use crate::workload::Op;
 
 /// The longest list of receives that is posted in one call.
@@ -82,13 +83,21 @@ pub(super) struct Staging {
     staged: Vec<Staged>,
     requests: Vec<sys::ibv_send_wr>,
     sges: Vec<sys::ibv_sge>,
+    /// How many of `requests` make up the list.
+    linked: usize,
 }
 
-impl Staging {
+impl Staged {
     #[inline]
-    fn note(&mut self, request: &Request) {
-        let &Request { op, signaled, inline, .. } = request;
-        self.staged.push(Staged { op, bytes: request.local.sge.length, signaled, inline });
+    fn of(&Request { op, local, signaled, inline, .. }: &Request) -> Self {
+        Self { op, bytes: local.sge.length, signaled, inline }
+    }
+
+    /// Counts `times` such requests in `entry`, but not whether they are signaled.
+    #[inline]
+    fn count(self, entry: &mut QpEntry, times: u64) {
+        entry.counters.posted(entry.transport, self.op, self.bytes, times);
+        entry.counters.post_inline += u64::from(self.inline) * times;
     }
 }
 
@@ -109,48 +118,109 @@ impl Qp {
     /// Posts a list in one call, and counts what the provider accepted. `make` gives the request for each of
     /// `numbers`, which must not be empty.
     #[inline]
-    pub fn post<'a>(&mut self, numbers: Range<u64>, make: impl FnMut(u64) -> Request<'a>) -> Result<()> {
-        self.staging.staged.clear();
-        let (call, returned, accepted) = if self.extended.is_null() {
-            self.post_classic(numbers, make)
-        } else {
-            self.post_extended(numbers, make)
+    pub fn post<'a>(&mut self, numbers: Range<u64>, mut make: impl FnMut(u64) -> Request<'a>) -> Result<()> {
+        let mut staged = std::mem::take(&mut self.staging.staged);
+        staged.clear();
+        let noted = |number| {
+            let request = make(number);
+            staged.push(Staged::of(&request));
+            request
         };
-        let counters = &mut self.entry.counters;
-        for request in &self.staging.staged[..accepted] {
-            counters.posted(self.entry.transport, request.op, request.bytes);
-            counters.post_signaled += u64::from(request.signaled);
-            counters.post_inline += u64::from(request.inline);
+        let (call, returned, accepted) = if self.extended.is_null() {
+            self.link(numbers, noted);
+            self.post_linked()
+        } else {
+            self.post_extended(numbers, self.destination, noted)
+        };
+        for request in &staged[..accepted as usize] {
+            request.count(&mut self.entry, 1);
+            self.entry.counters.post_signaled += u64::from(request.signaled);
         }
-        if returned == 0 {
-            return Ok(());
+        self.staging.staged = staged;
+        self.outcome(call, returned)
+    }
+
+    /// Like [`Self::post`], for requests that are all like `model` but for their `wr_id`. `next_signaled` gives the
+    /// numbers of those that are signaled. The others may have the `wr_id` of an earlier one.
+    ///
+    /// A QP that is used so must have no other model, and post in no other way.
+    #[inline(always)]
+    pub fn post_alike(
+        &mut self,
+        numbers: Range<u64>,
+        model: &Request,
+        id: impl Fn(u64) -> u64,
+        mut next_signaled: impl FnMut() -> Option<u64>,
+    ) -> Result<()> {
+        let (count, mut signals) = ((numbers.end - numbers.start) as usize, 0);
+        let mut next_signaled = || next_signaled().inspect(|_| signals += 1);
+        let (call, returned, accepted) = if !self.extended.is_null() {
+            let mut due = next_signaled();
+            let mut make = |number| {
+                let signaled = due == Some(number);
+                if signaled {
+                    due = next_signaled();
+                }
+                Request { id: id(number), signaled, ..*model }
+            };
+            // The commonest loop is compiled for its case, without the choices that the others make for each request.
+            match (model.op, model.pieces, model.inline, self.destination) {
+                (op @ Op::Write, pieces @ 1, inline @ false, None) => {
+                    self.post_extended(numbers, None, |number| Request { op, pieces, inline, ..make(number) })
+                }
+                _ => self.post_extended(numbers, self.destination, make),
+            }
+        } else {
+            if self.staging.linked != count {
+                self.link(numbers.clone(), |number| Request { id: id(number), ..*model });
+            }
+            // Each store would queue behind the provider's, which wait for the device to give up its cache lines.
+            let requests = &mut self.staging.requests[..count];
+            requests
+                .iter_mut()
+                .filter(|raw| raw.send_flags != model.flags())
+                .for_each(|raw| raw.send_flags = model.flags());
+            while let Some(number) = next_signaled() {
+                let raw = &mut requests[(number - numbers.start) as usize];
+                (raw.wr_id, raw.send_flags) = (id(number), model.flags() | flags::IBV_SEND_SIGNALED.0);
+            }
+            self.post_linked()
+        };
+        if returned != 0 {
+            let is_signaled = |raw: &&sys::ibv_send_wr| raw.send_flags & flags::IBV_SEND_SIGNALED.0 != 0;
+            signals = self.staging.requests.iter().take(accepted as usize).filter(is_signaled).count() as u64;
         }
-        counters.post_refused += 1;
-        status(call, returned)
+        Staged::of(model).count(&mut self.entry, accepted);
+        self.entry.counters.post_signaled += signals;
+        self.outcome(call, returned)
     }
 
     #[inline]
-    fn post_classic<'a>(
-        &mut self,
-        numbers: Range<u64>,
-        mut make: impl FnMut(u64) -> Request<'a>,
-    ) -> (&'static str, c_int, usize) {
+    fn outcome(&mut self, call: &'static str, returned: c_int) -> Result<()> {
+        if returned == 0 {
+            return Ok(());
+        }
+        self.entry.counters.post_refused += 1;
+        status(call, returned)
+    }
+
+    /// Makes the list that [`Self::post_linked`] posts.
+    #[inline]
+    fn link<'a>(&mut self, numbers: Range<u64>, mut make: impl FnMut(u64) -> Request<'a>) {
         let staging = &mut self.staging;
         staging.sges.clear();
-        for number in numbers {
+        let count = (numbers.end - numbers.start) as usize;
+        for (index, number) in numbers.enumerate() {
             let request = make(number);
-            let index = staging.staged.len();
             if index == staging.requests.len() {
                 staging.requests.push(Blank::blank());
             }
-            staging.note(&request);
             request.cut(&mut staging.sges);
             let raw = &mut staging.requests[index];
-            raw.wr_id = request.id;
+            (raw.wr_id, raw.send_flags) = (request.id, request.flags());
+            raw.imm_data_invalidated_rkey_union.imm_data = (request.operand as u32).to_be();
             raw.num_sge = request.pieces as c_int;
             raw.opcode = opcode(request.op);
-            raw.send_flags = request.flags();
-            raw.imm_data_invalidated_rkey_union.imm_data = (request.operand as u32).to_be();
             let Remote { address: remote_addr, key: rkey } = request.remote;
             match (self.destination, request.op) {
                 (Some((ah, remote_qpn)), _) => {
@@ -166,39 +236,45 @@ impl Qp {
                 (None, _) => raw.wr.rdma = sys::rdma_t { remote_addr, rkey },
             }
         }
-        let (count, first) = (staging.staged.len(), staging.requests.as_mut_ptr());
+        let (first, mut sges) = (staging.requests.as_mut_ptr(), staging.sges.as_mut_ptr());
+        for (index, raw) in (1..).zip(&mut staging.requests[..count]) {
+            raw.next = if index < count { first.wrapping_add(index) } else { ptr::null_mut() };
+            raw.sg_list = sges;
+            sges = sges.wrapping_add(raw.num_sge as usize);
+        }
+        staging.linked = count;
+    }
+
+    /// Returns the call that was made, what that returned, and how many requests it accepted.
+    #[inline]
+    fn post_linked(&mut self) -> (&'static str, c_int, u64) {
+        let (count, first, mut refused) =
+            (self.staging.linked, self.staging.requests.as_mut_ptr(), ptr::null_mut());
         assert!(count > 0, "a list must not be empty");
-        let (mut sges, mut refused) = (staging.sges.as_mut_ptr(), ptr::null_mut());
-        // SAFETY: `count` requests and their SGEs were filled in above, and neither vector moves until the call
-        // returns. `refused` is then null or one of them.
+        // SAFETY: that many requests and their SGEs were filled in and linked, and neither vector has moved since.
+        // `refused` is then null or one of them.
         unsafe {
-            for index in 0..count {
-                let raw = first.add(index);
-                (*raw).next = if index + 1 < count { raw.add(1) } else { ptr::null_mut() };
-                (*raw).sg_list = sges;
-                sges = sges.add((*raw).num_sge as usize);
-            }
             let returned = sys::ibv_post_send(self.raw.as_ptr(), first, &mut refused);
             let accepted =
                 if returned == 0 || refused.is_null() { count } else { refused.offset_from_unsigned(first) };
-            ("ibv_post_send", returned, accepted)
+            ("ibv_post_send", returned, accepted as u64)
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn post_extended<'a>(
         &mut self,
         numbers: Range<u64>,
+        destination: Option<(NonNull<sys::ibv_ah>, u32)>,
         mut make: impl FnMut(u64) -> Request<'a>,
-    ) -> (&'static str, c_int, usize) {
-        let (qp, staging) = (self.extended, &mut self.staging);
+    ) -> (&'static str, c_int, u64) {
+        let (qp, staging, count) = (self.extended, &mut self.staging, numbers.end - numbers.start);
         // SAFETY: the QP was created for these operations, each builder is followed by its setters, and a `Span`
         // borrows the memory that an inline request copies.
         unsafe {
             sys::ibv_wr_start(qp);
             for number in numbers {
                 let request = make(number);
-                staging.note(&request);
                 (*qp).wr_id = request.id;
                 (*qp).wr_flags = request.flags();
                 let (Remote { address, key }, operand) = (request.remote, request.operand);
@@ -211,7 +287,7 @@ impl Qp {
                     Op::CmpSwap => sys::ibv_wr_atomic_cmp_swp(qp, key, address, operand, operand + 1),
                     Op::FetchAdd => sys::ibv_wr_atomic_fetch_add(qp, key, address, 1),
                 }
-                if let Some((handle, peer_qp)) = self.destination {
+                if let Some((handle, peer_qp)) = destination {
                     sys::ibv_wr_set_ud_addr(qp, handle.as_ptr(), peer_qp, QKEY);
                 }
                 let whole = request.local.sge;
@@ -226,7 +302,7 @@ impl Qp {
                 }
             }
             let returned = sys::ibv_wr_complete(qp);
-            ("ibv_wr_complete", returned, if returned == 0 { staging.staged.len() } else { 0 })
+            ("ibv_wr_complete", returned, if returned == 0 { count } else { 0 })
         }
     }
 
