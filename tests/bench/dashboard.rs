@@ -7,7 +7,7 @@ use rdmatrace_tests::{Terminal, Test, cmd};
 
 const CONNECTIONS: u32 = 5000;
 const STARTS: usize = 5;
-const PRESSES: usize = 40;
+const PRESSES: usize = 100;
 /// No divisor of the interval, so that keys meet every phase of a frame.
 const PAUSE: Duration = Duration::from_millis(37);
 
@@ -43,8 +43,9 @@ fn print(what: &str, mut times: Vec<Duration>) {
 
 pub fn run(t: &Test) {
     let ready = t.path("ready");
+    // It and its card would keep two cores busy, and the keys would wait for their turn.
     let target = t.spawn(&cmd!(
-        "rdmatrace-gen --qps {CONNECTIONS} --ops send --size 64 --depth 2 --rate 20000 --ready-file {ready}"
+        "nice -n 19 rdmatrace-gen --qps {CONNECTIONS} --ops send --size 64 --depth 2 --rate 20000 --ready-file {ready}"
     ));
     t.wait_for("the generator", || std::fs::exists(&ready).unwrap());
     let dashboard = cmd!("rdmatrace --pid {}", target.pid());

@@ -38,7 +38,8 @@ fn measure(t: &Test, engine: Engine, qps: u32, heap_gib: u32) {
     let before_ns = sum(pid, "task", "/schedstat", "");
     thread::sleep(WATCH);
     let share = (sum(pid, "task", "/schedstat", "") - before_ns) as f64 / WATCH.as_nanos() as f64;
-    let bytes = 1024 * number(&format!("/proc/{pid}/status"), "VmHWM:") + kernel_bytes(pid);
+    let bytes =
+        1024 * (number(&format!("/proc/{pid}/status"), "VmHWM:") - mapped_maps_kb(pid)) + kernel_bytes(pid);
 
     let began = Instant::now();
     tracer.signal(rdmatrace_tests::Signal::SIGINT);
@@ -56,7 +57,10 @@ fn measure(t: &Test, engine: Engine, qps: u32, heap_gib: u32) {
 
 /// The first number after `label` in the file `path`, or zero.
 fn number(path: &str, label: &str) -> u64 {
-    let text = fs::read_to_string(path).unwrap_or_default();
+    number_in(&fs::read_to_string(path).unwrap_or_default(), label)
+}
+
+fn number_in(text: &str, label: &str) -> u64 {
     text.split_once(label).and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok()).unwrap_or(0)
 }
 
@@ -69,6 +73,12 @@ fn entries(pid: u32, folder: &str) -> impl Iterator<Item = String> {
 
 fn sum(pid: u32, folder: &str, file: &str, label: &str) -> u64 {
     entries(pid, folder).map(|entry| number(&format!("{entry}{file}"), label)).sum()
+}
+
+/// The part of its resident size that is kernel maps. The ring of calls is even mapped twice.
+fn mapped_maps_kb(pid: u32) -> u64 {
+    let mappings = fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap();
+    mappings.split("anon_inode:bpf-map").skip(1).map(|rest| number_in(rest, "Rss:")).sum()
 }
 
 /// What its programs and maps hold, each map once however many descriptors it has.

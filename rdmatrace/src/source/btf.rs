@@ -1,8 +1,10 @@
 //! Finds the offsets of struct members in the kernel's BTF, which aya parses but does not expose.
 
-use std::{fs, io};
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
 
-use zerocopy::FromBytes;
+use zerocopy::IntoBytes;
 
 const HEADER_WORDS: usize = 6;
 const STRUCT: u32 = 4;
@@ -36,18 +38,20 @@ impl Btf {
         module.map_or(Ok(()), |module| self.read(module))
     }
 
-    fn read(&mut self, file: &str) -> io::Result<()> {
-        Ok(self.append(&fs::read(format!("/sys/kernel/btf/{file}"))?).ok_or(io::ErrorKind::InvalidData)?)
+    /// The sections are read to where they stay: a second copy would be the peak of the tracer's memory.
+    fn read(&mut self, name: &str) -> io::Result<()> {
+        let (file, mut header) = (File::open(format!("/sys/kernel/btf/{name}"))?, [0_u32; HEADER_WORDS]);
+        file.read_exact_at(header.as_mut_bytes(), 0)?;
+        let [_, start, types, types_len, names, names_len] = header.map(|field| field as usize);
+        let (old_words, old_names) = (self.words.len(), self.names.len());
+        self.words.resize(old_words + types_len / 4, 0);
+        self.names.resize(old_names + names_len, 0);
+        file.read_exact_at(self.words[old_words..].as_mut_bytes(), (start + types) as u64)?;
+        file.read_exact_at(&mut self.names[old_names..], (start + names) as u64)?;
+        Ok(self.list_types(old_words).ok_or(io::ErrorKind::InvalidData)?)
     }
 
-    fn append(&mut self, file: &[u8]) -> Option<()> {
-        let ([_, header, types, types_len, names, names_len], _) =
-            <[u32; HEADER_WORDS]>::read_from_prefix(file).ok()?;
-        let section = |at: u32, len: u32| file.get(header as usize + at as usize..)?.get(..len as usize);
-        let mut at = self.words.len();
-        self.words
-            .extend(section(types, types_len)?.as_chunks().0.iter().map(|word| u32::from_ne_bytes(*word)));
-        self.names.extend(section(names, names_len)?);
+    fn list_types(&mut self, mut at: usize) -> Option<()> {
         while let Some(info) = self.words.get(at + 1) {
             self.starts.push(at as u32);
             let entries = *info as usize & 0xffff;

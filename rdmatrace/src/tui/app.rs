@@ -1,21 +1,23 @@
 //! What the dashboard remembers, and how keys and the feed change it. No I/O happens here.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use ratatui::crossterm::event::{Event as Input, KeyCode, KeyEvent, KeyEventKind, KeyModifiers};
 
 use super::feed::{Options, Request};
-use super::history::History;
+use super::history::{History, Samples};
 use super::keys::{self, Action, Situation};
 use super::kinds;
 use super::list::{Cursor, List};
 use crate::model::{Finding, Id, Report};
+use crate::output::columns::ep::is_gone;
+use crate::output::table;
 
 /// What reaches the dashboard.
 pub enum Message {
     Input(Input),
-    Report(Arc<Report>),
+    Report(Digest),
     Position(String),
     Remark(String),
     Output(String),
@@ -65,11 +67,29 @@ impl View {
     }
 }
 
+/// A report, with what takes a pass over all its objects. The feed's thread makes it, so that no key waits for that.
+pub struct Digest {
+    report: Arc<Report>,
+    samples: Samples,
+    hidden_eps: usize,
+}
+
+impl Digest {
+    /// That of `report`.
+    pub fn of(report: Arc<Report>) -> Self {
+        let hidden_eps =
+            table::rows(&report, |ia| &ia.eps).filter(|row| !row.it.ep.visible && !is_gone(row)).count();
+        Self { samples: Samples::of(&report), hidden_eps, report }
+    }
+}
+
 /// What is shown: one report, and the rates that led to it.
 #[derive(Default)]
 pub struct Scene {
     pub report: Arc<Report>,
     pub history: History,
+    /// The live QPs whose traffic is not visible.
+    pub hidden_eps: usize,
     /// The place of the gravest finding on each object, and on the IA of each such object.
     findings: HashMap<Id, usize>,
 }
@@ -80,7 +100,7 @@ impl Scene {
         self.findings.get(&id).map(|at| &self.report.findings[*at])
     }
 
-    fn set(&mut self, report: Arc<Report>) {
+    fn set(&mut self, Digest { report, samples, hidden_eps }: Digest) {
         let ias: HashMap<_, _> =
             report.ias().map(|(process, ia)| ((process.pid, Some(ia.device.as_str())), ia.id)).collect();
         let objects = report.findings.iter().enumerate().rev().flat_map(|(at, Finding { subject, .. })| {
@@ -88,8 +108,8 @@ impl Scene {
             subject.object.into_iter().chain(ia.copied()).map(move |id| (id, at))
         });
         self.findings = objects.collect();
-        self.history.record(&report);
-        self.report = report;
+        self.history.record(samples);
+        (self.report, self.hidden_eps) = (report, hidden_eps);
     }
 }
 
@@ -108,7 +128,7 @@ pub struct App {
     pub typing: bool,
     pub paused: bool,
     /// The latest report that came during the pause.
-    held: Option<Arc<Report>>,
+    held: Option<Digest>,
     /// How far a page is scrolled: from its top, or for the output from its end.
     pub scroll: usize,
     /// The lines that a page key moves by.
@@ -189,7 +209,7 @@ impl App {
         None
     }
 
-    fn show(&mut self, report: Arc<Report>) {
+    fn show(&mut self, report: Digest) {
         self.scene.set(report);
         self.begun = true;
         self.cursors.values_mut().for_each(Cursor::forget_report);

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use super::app::App;
+use super::app::{App, Scene};
 use super::keys::{self, Binding};
 use super::layout::{Block, Line, fit, line, span, spread};
 use super::{page, theme};
-use crate::model::{Engine, Report};
-use crate::output::columns::ep::is_gone;
+use crate::model::Engine;
 use crate::output::human::{self, plain};
 use crate::output::lines::HIGH_COST;
 use crate::output::table;
@@ -114,13 +113,13 @@ pub fn verdict(app: &App, width: usize, height: usize) -> Block {
 }
 
 /// What cannot be seen, in a few words each.
-fn blind_spots(report: &Report) -> Vec<String> {
+fn blind_spots(Scene { report, hidden_eps, .. }: &Scene) -> Vec<String> {
     let mut spots = Vec::new();
     if report.engine == Engine::Passive {
         spots.push("verbs calls".to_owned());
     } else {
         spots.extend((!report.health.complete).then(|| "some calls".to_owned()));
-        match table::rows(report, |ia| &ia.eps).filter(|row| !row.it.ep.visible && !is_gone(row)).count() {
+        match hidden_eps {
             0 => {}
             1 => spots.push("1 QP".to_owned()),
             hidden => spots.push(format!("{hidden} QPs")),
@@ -131,10 +130,11 @@ fn blind_spots(report: &Report) -> Vec<String> {
 }
 
 /// What cannot be seen, and what seeing costs the target.
-pub fn sight(report: &Report, width: usize) -> Line {
+pub fn sight(scene: &Scene, width: usize) -> Line {
+    let report = &scene.report;
     let label = |text| span(text, theme::FAINT);
     let late = || table::rows(report, |ia| &ia.eps).any(|row| row.it.ep.life.created_ns.is_none());
-    let unseen = match blind_spots(report).join(", ") {
+    let unseen = match blind_spots(scene).join(", ") {
         spots if spots.is_empty() => {
             vec![label("Unseen: "), if late() { "the set-up before tracing" } else { "nothing" }.into()]
         }

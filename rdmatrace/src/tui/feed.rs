@@ -1,5 +1,6 @@
 //! The interface between a feed of reports and the dashboard.
 
+use std::cell::RefCell;
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
@@ -10,7 +11,7 @@ use anyhow::{Context, Result};
 use ratatui::crossterm::event;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::app::{App, Message};
+use super::app::{App, Digest, Message};
 use super::keys::Binding;
 use super::terminal::Screen;
 use crate::model::Report;
@@ -49,6 +50,8 @@ pub struct Dashboard {
     messages: mpsc::SyncSender<Message>,
     requests: UnboundedReceiver<Request>,
     thread: Option<JoinHandle<io::Result<()>>>,
+    /// The reports that the dashboard may still have. Freeing a large one takes milliseconds, so that is done here.
+    shown: RefCell<Vec<Arc<Report>>>,
 }
 
 impl Dashboard {
@@ -67,12 +70,15 @@ impl Dashboard {
             closed.store(true, Ordering::Relaxed);
             result
         })?;
-        Ok(Self { messages, requests, thread: Some(thread) })
+        Ok(Self { messages, requests, thread: Some(thread), shown: RefCell::default() })
     }
 
     /// Shows a report. Charts gain a point if it is later than the last one, and are cut back if it is earlier.
     pub fn show(&self, report: Report) {
-        self.send(Message::Report(Arc::new(report)));
+        let (report, mut shown) = (Arc::new(report), self.shown.borrow_mut());
+        shown.retain(|report| Arc::strong_count(report) > 1);
+        self.send(Message::Report(Digest::of(Arc::clone(&report))));
+        shown.push(report);
     }
 
     /// Shows the feed's position in the header, in place of the clock.

@@ -1,6 +1,8 @@
 //! The recent rates of each object, within a fixed budget.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
+
+use foldhash::{HashMap, HashMapExt};
 
 use crate::model::*;
 use crate::output::columns::port;
@@ -52,6 +54,21 @@ fn add(sum: &mut Gains, more: Gains) {
     }
 }
 
+/// The rates of every object in one report's last interval.
+pub struct Samples {
+    time_s: f64,
+    all: Vec<(Id, Sample)>,
+}
+
+impl Samples {
+    /// Those of `report`.
+    pub fn of(report: &Report) -> Self {
+        let rate = |gain| report.rate(gain).map_or(f32::NAN, |rate| rate as f32);
+        let all = gains(report).into_iter().map(|(id, gains)| (id, Sample(gains.map(|pair| pair.map(rate)))));
+        Self { time_s: report.until_s(), all: all.collect() }
+    }
+}
+
 fn gains(report: &Report) -> Vec<(Id, Gains)> {
     let mut all = Vec::new();
     let [mut of_ias, mut of_ports] = [Gains::default(); 2];
@@ -83,24 +100,21 @@ fn gains(report: &Report) -> Vec<(Id, Gains)> {
 
 impl History {
     /// Takes in a report's last interval, in place of any samples from that time on.
-    pub fn record(&mut self, report: &Report) {
+    pub fn record(&mut self, Samples { time_s: now_s, all }: Samples) {
         // The same moment, as the sum of another window's start and length, may differ in its last bit.
-        let later = self.times_s.iter().rev().take_while(|time_s| **time_s > report.until_s() - 1e-6).count();
-        let gains = gains(report);
-        let depth = (BUDGET / gains.len()).clamp(IDLE_SAMPLES, DEEPEST);
+        let later = self.times_s.iter().rev().take_while(|time_s| **time_s > now_s - 1e-6).count();
+        let depth = (BUDGET / all.len()).clamp(IDLE_SAMPLES, DEEPEST);
         fn advance<T>(samples: &mut VecDeque<T>, later: usize, depth: usize, sample: T) {
             samples.truncate(samples.len().saturating_sub(later));
             samples.drain(..samples.len().saturating_sub(depth - 1));
             samples.push_back(sample);
             samples.shrink_to(2 * depth);
         }
-        advance(&mut self.times_s, later, DEEPEST, report.until_s());
-        let mut series = HashMap::with_capacity(gains.len());
-        for (id, gains) in gains {
-            let rates =
-                gains.map(|pair| pair.map(|gain| report.rate(gain).map_or(f32::NAN, |rate| rate as f32)));
+        advance(&mut self.times_s, later, DEEPEST, now_s);
+        let mut series = HashMap::with_capacity(all.len());
+        for (id, sample) in all {
             let mut samples = self.series.remove(&id).unwrap_or_default();
-            advance(&mut samples, later, if id == TOTAL { DEEPEST } else { depth }, Sample(rates));
+            advance(&mut samples, later, if id == TOTAL { DEEPEST } else { depth }, sample);
             series.insert(id, samples);
         }
         self.series = series;

@@ -43,6 +43,10 @@ pub struct Cursor {
     pub foldable: usize,
     /// Whether `order` is that of the present report and choices.
     pub fresh: bool,
+    /// Every row in the chosen order, with its key and whether it is idle. It outlasts a change of the filter.
+    sorted: Vec<(usize, u64, bool)>,
+    /// The choices that `sorted` is for.
+    sorted_by: Option<(Option<usize>, bool)>,
     /// What a filter searches in each row. It is made once per report, not once per key.
     names: Vec<String>,
     /// The widest that each column has been, so that columns do not shift to and fro.
@@ -54,7 +58,7 @@ pub struct Cursor {
 impl Cursor {
     /// Drops what was derived from the report before.
     pub fn forget_report(&mut self) {
-        self.fresh = false;
+        (self.fresh, self.sorted_by) = (false, None);
         self.names.clear();
     }
 
@@ -113,20 +117,21 @@ impl<T> Kind<T> {
         text
     }
 
-    fn sort(&self, order: &mut Vec<usize>, rows: &[Row<T>], cursor: &Cursor, scene: &Scene) {
+    /// The places of `rows`, in the chosen order.
+    fn sort(&self, rows: &[Row<T>], cursor: &Cursor, scene: &Scene) -> Vec<usize> {
         let Some(column) = cursor.sort.map(|column| &self.slots[column].column) else {
+            let mut order: Vec<usize> = (0..rows.len()).collect();
             order.sort_by_cached_key(|at| Reverse((self.rank)(&rows[*at], scene)));
-            return if cursor.reversed {
-                order.reverse()
-            };
+            cursor.reversed.then(|| order.reverse());
+            return order;
         };
-        let mut cells: Vec<(Cell, usize)> = order.iter().map(|at| ((column.cell)(&rows[*at]), *at)).collect();
+        let mut cells: Vec<(Cell, usize)> = rows.iter().map(column.cell).zip(0..).collect();
         cells.sort_by(|(ours, _), (theirs, _)| {
             let known =
                 if column.amounts == cursor.reversed { ours.compare(theirs) } else { theirs.compare(ours) };
             (*ours == Cell::Unknown).cmp(&(*theirs == Cell::Unknown)).then(known)
         });
-        *order = cells.into_iter().map(|(_, at)| at).collect();
+        cells.into_iter().map(|(_, at)| at).collect()
     }
 
     /// The columns that fit, most needed first, each with its width; and the gap between them.
@@ -240,18 +245,22 @@ impl<T> List for Kind<T> {
         if !words.is_empty() && cursor.names.is_empty() {
             cursor.names = rows.iter().map(|row| self.names(row, scene)).collect();
         }
-        let mut order: Vec<usize> = (0..rows.len()).collect();
-        order.retain(|at| words.iter().all(|word| cursor.names[*at].contains(word)));
-        self.sort(&mut order, &rows, cursor, scene);
+        if cursor.sorted_by.replace((cursor.sort, cursor.reversed)) != cursor.sorted_by {
+            let facts: Vec<_> =
+                rows.iter().map(|row| ((self.key)(row), (self.is_idle)(row, scene))).collect();
+            let sorted = self.sort(&rows, cursor, scene).into_iter();
+            cursor.sorted = sorted.map(|at| (at, facts[at].0, facts[at].1)).collect();
+        }
         let mut idle = 0;
-        order.retain(|at| {
-            let row = &rows[*at];
-            let is_idle = words.is_empty() && (self.is_idle)(row, scene);
+        let matching =
+            cursor.sorted.iter().filter(|(at, ..)| words.iter().all(|word| cursor.names[*at].contains(word)));
+        let shown = matching.filter(|(_, key, is_idle)| {
+            let is_idle = words.is_empty() && *is_idle;
             idle += usize::from(is_idle);
-            !is_idle || idle <= IDLE_SHOWN || cursor.unfolded || cursor.selected == Some((self.key)(row))
+            !is_idle || idle <= IDLE_SHOWN || cursor.unfolded || cursor.selected == Some(*key)
         });
+        cursor.order = shown.map(|(at, key, _)| (*at, *key)).collect();
         cursor.foldable = idle.saturating_sub(IDLE_SHOWN);
-        cursor.order = order.into_iter().map(|at| (at, (self.key)(&rows[at]))).collect();
         let found = cursor.order.iter().position(|(_, key)| Some(*key) == cursor.selected);
         let screen_line = cursor.position.saturating_sub(cursor.offset);
         cursor.selected = cursor.selected.filter(|_| found.is_some());

@@ -18,7 +18,7 @@ pub fn draw(app: &mut App, buffer: &mut Buffer) {
     let mut lines = vec![chrome::header(app, width), chrome::tabs(app, width)];
     lines.extend(chrome::verdict(app, width, if first_screen && height >= 20 { 4 } else { 1 }));
     if app.begun && height >= 12 {
-        lines.push(chrome::sight(&app.scene.report, width));
+        lines.push(chrome::sight(&app.scene, width));
     }
     let footer = chrome::footer(app, width);
     let room = height.saturating_sub(lines.len() + footer.len());

@@ -51,13 +51,19 @@ fn is_signaled(slot: &Qp, shape: Shape) -> bool {
     shape.has(Shape::SIGNALED) || slot.signaling.get() == signaling::ALL
 }
 
-/// The counts in words that hold two each, given what they were at the last reading.
-fn unpack(words: &[Word], before: impl Fn(usize) -> u64) -> impl Iterator<Item = u64> {
-    words.iter().enumerate().flat_map(move |(index, word)| {
-        let [low, high] = if word.is_set() { [before(2 * index), before(2 * index + 1)] } else { [0; 2] };
-        let gained = word.get().wrapping_sub(low.wrapping_add(high << 32));
-        [low + (gained & 0xffff_ffff), high + (gained >> 32)]
-    })
+/// The counts other than zero in words that hold two each, by index, given those of the last reading.
+fn unpack(words: &[Word], before: impl ExactSizeIterator<Item = (u8, u64)>) -> Vec<(u8, u64)> {
+    let (mut counts, mut before) = (Vec::with_capacity(before.len() + 2), before.peekable());
+    for (word, index) in words.iter().map(Word::get).zip((0..).step_by(2)) {
+        let [low, high] =
+            [index, index + 1].map(|index| before.next_if(|old| old.0 == index).map_or(0, |old| old.1));
+        if word != 0 {
+            let gained = word.wrapping_sub(low.wrapping_add(high << 32));
+            let both = [(index, low + (gained & 0xffff_ffff)), (index + 1, high + (gained >> 32))];
+            counts.extend(both.into_iter().filter(|(_, count)| *count > 0));
+        }
+    }
+    counts
 }
 
 /// The least and greatest capacity of the receives that were posted.
@@ -69,11 +75,10 @@ pub fn capacity_bytes(slot: &Qp) -> Option<(u32, u32)> {
 pub fn read(clock: Clock, slot: &Qp, ep: &Ep, old: &EpActivity) -> EpActivity {
     let is_sure = slot.matching.get() == matching::SURE;
     let latency = |((kind, _), timing): (&(Timed, &str), &Timing)| {
-        let before = |index| {
-            old.latency.as_ref().and_then(|old| old.get(kind)).map_or(0, |old| old.buckets.count(index as u8))
-        };
+        let before =
+            || old.latency.iter().find_map(|old| old.get(kind)).map_or(&[][..], |old| &old.buckets.0);
         let latency = || Latency {
-            buckets: Histogram::of(unpack(&timing.buckets, before)),
+            buckets: Histogram(unpack(&timing.buckets, before().iter().copied())),
             total_ns: timing.total_ns.get(),
             min_ns: !timing.least_ns.get(),
             max_ns: timing.greatest_ns.get(),
@@ -165,17 +170,15 @@ fn trouble(clock: Clock, slot: &Qp, old: Option<&Trouble>) -> Option<Trouble> {
             accepted_since: accepted.saturating_sub(refusal.accepted.get()),
         })
     };
-    let before = |status| {
-        old.iter()
-            .flat_map(|old| &old.statuses)
-            .find(|(old, _)| old.0 as usize == status)
-            .map_or(0, |(_, count)| *count)
-    };
+    let before =
+        old.map_or(&[][..], |old| &old.statuses).iter().map(|(status, count)| (status.0 as u8, *count));
     let ([first_error, first_flush], [first_refusal, last_refusal]) =
         (slot.failures.each_ref().map(failure), slot.refusals.each_ref().map(refusal));
     first_error.or(first_flush).map(drop).or(last_refusal.map(drop))?;
-    let statuses =
-        (0..).map(Status).zip(unpack(&slot.statuses, before)).filter(|(_, count)| *count > 0).collect();
+    let statuses = unpack(&slot.statuses, before)
+        .into_iter()
+        .map(|(status, count)| (Status(status.into()), count))
+        .collect();
     Some(Trouble { statuses, first_error, first_flush, first_refusal, last_refusal })
 }
 
@@ -240,6 +243,9 @@ mod tests {
     fn a_carry_between_two_counts_in_a_word_is_undone() {
         let before = [u64::from(u32::MAX) - 1, 7];
         let word = Word::new(before[0] + (before[1] << 32) + 5 + (2 << 32));
-        assert_eq!(unpack(&[word], |index| before[index]).collect::<Vec<_>>(), [before[0] + 5, 9]);
+        assert_eq!(
+            unpack(&[word], [(0, before[0]), (1, before[1])].into_iter()),
+            [(0, before[0] + 5), (1, 9)]
+        );
     }
 }

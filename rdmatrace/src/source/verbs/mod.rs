@@ -39,7 +39,7 @@ const CALLS_PER_DRAIN: usize = 50_000;
 /// How long an unfinished scan of memory runs at a time.
 const SCAN_SLICE: Duration = Duration::from_millis(2);
 /// The pause between slices, once every context is found.
-const SCAN_PAUSE: Duration = Duration::from_millis(100);
+const SCAN_PAUSE: Duration = Duration::from_millis(400);
 /// How long a process that executes from a thread, or exits, may be without its main thread.
 const EXEC_TIME: Duration = Duration::from_millis(500);
 

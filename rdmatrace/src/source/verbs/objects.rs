@@ -1,8 +1,8 @@
 //! Which listed object each address and QP number in one process stands for, although both are reused.
 
-use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use foldhash::{HashMap, HashSet};
 use rdmatrace_common::calls::Call;
 use rdmatrace_common::functions::Role;
 use rdmatrace_common::tables::Key;
@@ -74,7 +74,7 @@ impl Objects {
             contexts,
             queues,
             regions,
-            counted: HashMap::new(),
+            counted: HashMap::default(),
             failing,
             unhooked,
             readings,

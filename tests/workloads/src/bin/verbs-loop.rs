@@ -7,6 +7,8 @@ use rdmatrace_workloads::{Api, Device, Op, Qp, QpShape, Request, wait_for_go};
 
 const BYTES: u32 = 64;
 const BATCH: u32 = 16;
+/// Too small for a tracer to take a block of the heap for a buffer, and skip it.
+const BLOCK_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Round {
@@ -42,7 +44,7 @@ struct Arguments {
 
 fn main() {
     let Arguments { round, rounds, qps, slices, heap_gib, locate } = Arguments::parse();
-    let _heap = std::hint::black_box(vec![1_u8; heap_gib << 30]);
+    let _heap = std::hint::black_box(vec![vec![1_u8; BLOCK_BYTES]; (heap_gib << 30) / BLOCK_BYTES]);
     let device = Device::open_for_one_thread();
     let cq = device.create_cq(if round == Round::Wr { Api::Wr } else { Api::Classic }, 256);
     let shape = QpShape { depth: 2 * BATCH, sges: 1, inline_bytes: 0 };
