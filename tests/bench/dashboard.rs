@@ -30,7 +30,7 @@ fn answer(terminal: &Terminal) -> (Option<usize>, bool, String) {
 fn until(began: Instant, mut condition: impl FnMut() -> bool) -> Duration {
     while !condition() {
         assert!(began.elapsed() < Duration::from_secs(60), "the dashboard does not answer");
-        thread::sleep(Duration::from_micros(100));
+        thread::sleep(Duration::from_micros(250));
     }
     began.elapsed()
 }
