@@ -43,9 +43,8 @@ fn print(what: &str, mut times: Vec<Duration>) {
 
 pub fn run(t: &Test) {
     let ready = t.path("ready");
-    // It and its card would keep two cores busy, and the keys would wait for their turn.
     let target = t.spawn(&cmd!(
-        "nice -n 19 rdmatrace-gen --qps {CONNECTIONS} --ops send --size 64 --depth 2 --rate 20000 --ready-file {ready}"
+        "rdmatrace-gen --qps {CONNECTIONS} --ops send --size 64 --depth 2 --rate 20000 --ready-file {ready}"
     ));
     t.wait_for("the generator", || std::fs::exists(&ready).unwrap());
     let dashboard = cmd!("rdmatrace --pid {}", target.pid());
