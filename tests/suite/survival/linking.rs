@@ -1,6 +1,7 @@
 //! Programs that come by their provider in unusual ways, or are written in other languages.
 
 use std::fs;
+use std::time::Duration;
 
 use rdmatrace_tests::{Cmd, ENGINES, Engine, Suite, Test, cmd, counter, on};
 
@@ -17,6 +18,7 @@ pub fn register(suite: &mut Suite) {
     suite.test("a_static_provider", on::CARD, |t| exact(t, &build(t, "cc -O2", "writer.c", STATIC)));
     suite.test("a_static_provider_without_symbols", on::CARD, stripped);
     suite.test("a_provider_with_cf_protection_is_probed_on_emulated_instructions", on::CARD, branded);
+    suite.test("mlx5_built_with_cf_protection", on::CARD, rebuilt).long(Duration::from_secs(900));
     suite.test("go_through_cgo", on::CARD, |t| {
         exact(t, &build(t, &format!("env GOCACHE={} go build", t.path("cache")), "goroutines.go", ""));
     });
@@ -124,6 +126,40 @@ fn branded(t: &Test) {
     assert_eq!(numbers_after(&output, "probe").filter(|offset| *offset >= ENDBR64_BYTES).count(), 2);
     for opcode in output.lines().skip(1).map(|line| line.rsplit(' ').next().unwrap().parse::<u8>().unwrap()) {
         assert!(matches!(opcode, 0x41 | 0x50..=0x57), "the probe is on {opcode:#x}, which is not a push");
+    }
+}
+
+/// Builds Debian's rdma-core as Ubuntu and Fedora do, so that every function starts with an instruction that is stepped.
+fn rebuilt(t: &Test) {
+    let script = r#"
+        set -e
+        package=$(apt-get download --print-uris libibverbs1 | cut -d"'" -f2)
+        version=$(dpkg-query --show --showformat '${source:Upstream-Version}' libibverbs1)
+        /usr/lib/apt/apt-helper download-file "${package%/*}/rdma-core_$version.orig.tar.gz" source.tar.gz
+        tar --extract --strip-components 1 --file source.tar.gz
+        CFLAGS=-fcf-protection=full cmake -B made -DCMAKE_BUILD_TYPE=Release -DNO_MAN_PAGES=1 -DNO_PYVERBS=1
+        cmake --build made --parallel 2 --target mlx5"#;
+    t.run(&Cmd::shell(script)).success();
+    let folder = t.path("made/lib");
+    for (api, roles) in [
+        ("classic", &["PostSend", "PollCq"][..]),
+        ("wr", &["WrBuild", "WrSetSge", "WrComplete", "StartPoll", "NextPoll"]),
+    ] {
+        let program = Cmd::shell(&format!(
+            "LD_LIBRARY_PATH={folder} LD_PRELOAD=$LD_PRELOAD:libmlx5.so.1 exec verbs-edge {api} unsignaled 100 10"
+        ));
+        exact(t, &program);
+        let target = parked(t, &program);
+        assert!(proc_text(target.pid(), "maps").contains(&format!("{folder}/libmlx5")));
+        let log = t.run(&cmd!("rdmatrace stat -v --duration 0 --pid {}", target.pid())).success().stderr;
+        for role in roles {
+            let probes: Vec<&str> =
+                log.lines().filter(|line| line.contains(&format!(": {role} entry"))).collect();
+            assert!(
+                !probes.is_empty() && probes.iter().all(|line| line.ends_with("emulated")),
+                "{role}: {probes:?}"
+            );
+        }
     }
 }
 

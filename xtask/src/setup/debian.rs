@@ -45,6 +45,8 @@ pub const TESTS: &[Package] = &[
     ("libfabric-bin", "fi_pingpong"),
     ("qperf", "qperf"),
     ("g++", "g++"),
+    ("cmake", "cmake"),
+    ("make", "make"),
     ("golang-go", "go"),
     ("python3-pyverbs", "/usr/share/doc/rdma-core/tests"),
 ];
