@@ -4,10 +4,10 @@
 //! what was the list in the thread's last call is copied in one go.
 
 use rdmatrace_common::calls::List;
-use rdmatrace_common::count::within;
+use rdmatrace_common::count::{Engine, within};
 use rdmatrace_common::verbs::{SEND_WR_BYTES, SendWr};
 
-use crate::engine::copy;
+use crate::engine::{Probe, copy};
 
 /// A call begins with the list at `address`.
 #[inline(always)]
@@ -22,19 +22,15 @@ pub fn begin(list: &List, address: u64) {
 
 /// The request at `address`, which has `position` in the list.
 #[inline(always)]
-pub fn read(list: &List, position: u64, address: u64) -> Option<&SendWr> {
+pub fn read(list: &List, position: u64, address: u64) -> Option<SendWr> {
     let is_in_array =
         position == list.len.get() && address == list.address.get().wrapping_add(position * SEND_WR_BYTES);
     if is_in_array {
         list.len.set(position + 1);
     }
-    let place = match within(&list.requests, position as usize)
-        .filter(|_| is_in_array && position < list.copied.get())
-    {
-        Some(copied) => copied.as_ptr(),
-        None => Some(list.requests[0].as_ptr())
-            .filter(|room| copy(room.cast_mut(), size_of::<SendWr>(), address))?,
-    };
-    // SAFETY: a request starts with a `SendWr`, which takes any bytes, and only this thread uses its list.
-    Some(unsafe { &*place.cast() })
+    match within(&list.requests, position as usize).filter(|_| is_in_array && position < list.copied.get()) {
+        // SAFETY: a request starts with a `SendWr`, which takes any bytes, and only this thread uses its list.
+        Some(copied) => Some(unsafe { copied.as_ptr().cast::<SendWr>().read() }),
+        None => Probe::UNTIMED.read(address),
+    }
 }

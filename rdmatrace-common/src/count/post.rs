@@ -2,7 +2,6 @@
 //!
 //! Send-queue requests are offered when the call begins, and counted when it ends, as far as it accepted them.
 
-use core::borrow::Borrow;
 use core::hint::cold_path;
 
 use super::Engine;
@@ -113,12 +112,12 @@ fn offer<E: Engine>(engine: E, qp: &Qp, batch: &Batch, request: &Request) {
 
 /// ibv_post_send begins, with the list at `list`. `read` gives a request from its position and its address.
 #[inline(always)]
-pub fn offer_list<E: Engine, Wr: Borrow<SendWr>>(
+pub fn offer_list<E: Engine>(
     engine: E,
     qp: &Qp,
     batch: &Batch,
     list: u64,
-    read: impl Fn(u64, u64) -> Option<Wr>,
+    read: impl Fn(u64, u64) -> Option<SendWr>,
 ) {
     batch.clear();
     let (stamp_ns, ring) = (engine.stamp_ns(qp), Ring::to_fill(engine, qp));
@@ -126,8 +125,7 @@ pub fn offer_list<E: Engine, Wr: Borrow<SendWr>>(
     let [rest, len, first] =
         engine.repeat(MAX_LIST, [list, 0, u64::MAX], move |step, [address, len, first]| {
             let Some(wr) = read(step, *address) else { return false };
-            let ((request, whole), next) =
-                (read_send(engine, qp, wr.borrow(), *address, stamp_ns), wr.borrow().next);
+            let ((request, whole), next) = (read_send(engine, qp, &wr, *address, stamp_ns), wr.next);
             if !whole {
                 cold_path();
                 batch.add(cell::UNREAD, 1);

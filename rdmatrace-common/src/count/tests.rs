@@ -133,7 +133,7 @@ impl World {
             };
         }
         let (qp, first) = (&self.qps[qp], address(&wrs[0].0));
-        post::offer_list(self, qp, &self.batch, first, |_, at| self.read::<SendWr>(at));
+        post::offer_list(self, qp, &self.batch, first, |_, at| self.read(at));
         match wrs.get(accepted) {
             Some(bad) => post::refuse_list(self, qp, &self.batch, first, address(&bad.0), 12),
             None => post::accept(self, qp, &self.batch),

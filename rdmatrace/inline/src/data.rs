@@ -104,8 +104,7 @@ pub extern "C" fn post_send(address: u64, list: u64, bad: u64, d: u64, e: u64, e
     let slot = slot_or_return!(slots::qp_at(address), entry(address, list, bad, d, e));
     let mut room = MaybeUninit::uninit();
     let (qp, batch) = (&slot.qp, Batch::empty_in(&mut room));
-    counting!(&slot.sender, |engine| post::offer_list(engine, qp, batch, list, |_, at| engine
-        .read::<verbs::SendWr>(at)));
+    counting!(&slot.sender, |engine| post::offer_list(engine, qp, batch, list, |_, at| engine.read(at)));
     let result = original(entry)(address, list, bad, d, e);
     if result as i32 == 0 {
         counting!(&slot.sender, |engine| post::accept(engine, qp, batch));
