@@ -111,7 +111,12 @@ fn danger(version: KernelVersion, read: impl Fn(&str) -> String) -> Option<&'sta
                 "has a seccomp filter, which on this kernel can kill it at a return probe: use Linux 6.12.14, 6.13.3 or later, or",
             )
         }
-        (6, 6..11, _) if has_shadow_stack(&read("status")) || wants_shadow_stack() => {
+        // Shadow stacks came with 6.6, but a vendor may have put them in an older kernel.
+        (major, minor, _)
+            if (major, minor) < (6, 11)
+                && (has_shadow_stack(&read("status"))
+                    || ((major, minor) >= (6, 6) && wants_shadow_stack())) =>
+        {
             Some("uses a shadow stack, which return probes break before Linux 6.11: use")
         }
         _ => None,
@@ -153,7 +158,7 @@ mod tests {
             releases.into_iter().filter(|release| is_refused(release, file, text)).collect::<Vec<_>>()
         };
         assert_eq!(refusing("status", "Seccomp:\t2\n"), ["6.11.0", "6.12.13", "6.13.2"]);
-        assert_eq!(refusing("status", "Seccomp:\t0\nx86_Thread_features:\tshstk \n"), ["6.8.0"]);
+        assert_eq!(refusing("status", "Seccomp:\t0\nx86_Thread_features:\tshstk \n"), ["6.1.0", "6.8.0"]);
         assert_eq!(refusing("environ", "A=1\0GLIBC_TUNABLES=glibc.cpu.hwcaps=SHSTK\0"), ["6.8.0"]);
         assert_eq!(refusing("environ", "GLIBC_TUNABLES=glibc.cpu.hwcaps=-SHSTK\0"), [""; 0]);
     }
