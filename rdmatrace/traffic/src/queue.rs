@@ -27,8 +27,6 @@ pub struct Queue {
     pub retired: u64,
     /// `posted`, as it was after the last signaled request.
     pub signaled: u64,
-    /// The same of the next signaled request, during a [`Self::fill`].
-    due: u64,
     /// Nothing is posted beyond this many, and the last of them is signaled.
     pub pause_at: u64,
 }
@@ -44,7 +42,6 @@ impl Queue {
             posted: 0,
             retired: 0,
             signaled: 0,
-            due: 0,
             pause_at: 0,
         }
     }
@@ -64,43 +61,38 @@ impl Queue {
         }
     }
 
-    /// Has `post` post up to `most` lists, and returns how many. It gets the stamp for a signaled request.
+    /// The numbers of the next list, which is taken to be posted, and the stamp for a signaled request in it.
+    /// None if there is no room, or `pace` holds it back.
     #[inline(always)]
-    pub fn fill(
+    pub fn admit(
         &mut self,
         workload: &Workload,
-        most: u32,
         stamper: &mut Stamper,
         pace: &mut Option<Pace>,
-        mut post: impl FnMut(&mut Self, Range<u64>, u64) -> Result<()>,
-    ) -> Result<u32> {
-        self.plan_signal();
-        for lists in 0..most {
-            let length = self.next_list(workload);
-            if length == 0 || pace.as_mut().is_some_and(|pace| !pace.admit(length)) {
-                return Ok(lists);
-            }
-            let numbers = self.posted..self.posted + length;
-            self.posted = numbers.end;
-            let posted_ns = if numbers.end >= self.due { stamper.stamp_ns() } else { 0 };
-            post(self, numbers, posted_ns)?;
+    ) -> Option<(Range<u64>, u64)> {
+        let length = self.next_list(workload);
+        if length == 0 || pace.as_mut().is_some_and(|pace| !pace.admit(length)) {
+            return None;
         }
-        Ok(most)
+        let numbers = self.posted..self.posted + length;
+        self.posted = numbers.end;
+        Some((numbers, if self.posted >= self.due() { stamper.stamp_ns() } else { 0 }))
     }
 
     /// The number of the next request that is to be signaled, if that is before `end`. It is taken to be posted.
     #[inline]
     pub fn signal_before(&mut self, end: u64) -> Option<u64> {
-        (self.signaled < self.due && self.due <= end).then(|| {
-            self.signaled = self.due;
-            self.plan_signal();
-            self.signaled - 1
+        let due = self.due();
+        (self.signaled < due && due <= end).then(|| {
+            self.signaled = due;
+            due - 1
         })
     }
 
+    /// What `posted` will be after the next signaled request.
     #[inline]
-    fn plan_signal(&mut self) {
-        self.due = self.pause_at.min(self.signaled + self.signal_every);
+    fn due(&self) -> u64 {
+        self.pause_at.min(self.signaled + self.signal_every)
     }
 
     /// The number of the outstanding request whose `wr_id` is `id`, which ends in the low half of that, and the request.

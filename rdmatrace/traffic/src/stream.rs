@@ -142,63 +142,49 @@ impl Stream {
         let (far, sink) = (self.connection.far.region, self.sink.as_ref().unwrap_or(&script.source));
         let (qp, queue, tag) = (&mut self.connection.qp, &mut self.queue, self.tag);
         let (id, signals) = (|number| tag | u64::from(number as u32), qp.entry.counters.post_signaled);
-        let posted = match script.constant {
-            Some(draw @ Draw { op, bytes, .. }) => {
-                let (model, first) = (script.request(draw, (0, 0), sink, far), queue.posted);
-                let posted = queue.fill(
-                    &script.workload,
-                    most,
-                    stamper,
-                    pace,
+        let model = script.constant.map(|draw| (draw, script.request(draw, (0, 0), sink, far)));
+        let mut lists = 0;
+        while lists < most
+            && let Some((numbers, posted_ns)) = queue.admit(&script.workload, stamper, pace)
+        {
+            let end = numbers.end;
+            let posted = if let Some((Draw { op, bytes, .. }, model)) = &model {
+                let (op, bytes) = (*op, *bytes);
+                self.arrivals += u64::from(op.arrives()) * (end - numbers.start);
+                qp.post_alike(numbers, model, id, || {
+                    let number = queue.signal_before(end)?;
+                    let running_bytes = (number + 1) * u64::from(bytes);
+                    *queue.pending(number) = Pending { op, bytes, running_bytes, posted_ns };
+                    Some(number)
+                })
+            } else {
+                qp.post(
+                    numbers,
                     #[inline(always)]
-                    |queue, numbers, posted_ns| {
-                        let end = numbers.end;
-                        qp.post_alike(numbers, &model, id, || {
-                            let number = queue.signal_before(end)?;
-                            let running_bytes = (number + 1) * u64::from(bytes);
-                            *queue.pending(number) = Pending { op, bytes, running_bytes, posted_ns };
-                            Some(number)
-                        })
+                    |number| {
+                        let draw @ Draw { op, bytes, .. } = script.dice.roll(&mut self.rng);
+                        let place = script.place(number, if op.arrives() { self.arrivals } else { number });
+                        let operand = if op.is_atomic() { self.atomics_posted } else { number };
+                        self.atomics_posted += u64::from(op.is_atomic());
+                        self.written_bytes +=
+                            u64::from(bytes) * u64::from(matches!(op, Op::Write | Op::WriteImm));
+                        self.arrivals += u64::from(op.arrives());
+                        self.posted_bytes += u64::from(bytes);
+                        *queue.pending(number) =
+                            Pending { op, bytes, running_bytes: self.posted_bytes, posted_ns };
+                        let signaled = queue.signal_before(number + 1).is_some();
+                        Request {
+                            id: id(number),
+                            operand,
+                            signaled,
+                            ..script.request(draw, place, sink, far)
+                        }
                     },
-                );
-                self.arrivals += u64::from(op.arrives()) * (queue.posted - first);
-                posted
-            }
-            None => queue.fill(
-                &script.workload,
-                most,
-                stamper,
-                pace,
-                #[inline(always)]
-                |queue, numbers, posted_ns| {
-                    qp.post(
-                        numbers,
-                        #[inline(always)]
-                        |number| {
-                            let draw @ Draw { op, bytes, .. } = script.dice.roll(&mut self.rng);
-                            let place =
-                                script.place(number, if op.arrives() { self.arrivals } else { number });
-                            let operand = if op.is_atomic() { self.atomics_posted } else { number };
-                            self.atomics_posted += u64::from(op.is_atomic());
-                            self.written_bytes +=
-                                u64::from(bytes) * u64::from(matches!(op, Op::Write | Op::WriteImm));
-                            self.arrivals += u64::from(op.arrives());
-                            self.posted_bytes += u64::from(bytes);
-                            *queue.pending(number) =
-                                Pending { op, bytes, running_bytes: self.posted_bytes, posted_ns };
-                            let signaled = queue.signal_before(number + 1).is_some();
-                            Request {
-                                id: id(number),
-                                operand,
-                                signaled,
-                                ..script.request(draw, place, sink, far)
-                            }
-                        },
-                    )
-                },
-            ),
-        };
-        let lists = posted.with_context(|| format!("QP {} refuses a request", qp.num()))?;
+                )
+            };
+            posted.with_context(|| format!("QP {} refuses a request", qp.num()))?;
+            lists += 1;
+        }
         Ok((lists, qp.entry.counters.post_signaled - signals))
     }
 
