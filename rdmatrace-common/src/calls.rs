@@ -4,6 +4,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::count::tally::Batch;
 use crate::functions::CONTEXT;
+use crate::hold::Holds;
 use crate::tables::Shared;
 use crate::verbs::SEND_WR_BYTES;
 use crate::word::Word;
@@ -11,21 +12,28 @@ use crate::word::Word;
 /// The size of the ring buffer of calls.
 pub const CALL_RING_BYTES: u32 = 2 << 20;
 
-/// How long a thread that is about to unwind waits for a return address. The tracer has half of that to write it.
-pub const UNWIND_PATIENCE_NS: u64 = 2_000_000_000;
-
-/// Where the kernel keeps the return addresses that its return probes have replaced.
+/// Where the kernel keeps what the probes read, as byte offsets from its BTF. Zero is unknown.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Returns {
-    /// The offset of `utask` in `task_struct`; zero if any of these is unknown.
-    pub task: u64,
-    /// That of `return_instances` in `uprobe_task`.
-    pub first: u64,
-    /// Those of `next`, `stack` and `orig_ret_vaddr` in `return_instance`.
-    pub next: u64,
-    pub place: u64,
-    pub address: u64,
+pub struct KernelOffsets {
+    /// `task_struct.thread.fsbase`, from which errno is found.
+    pub fs_base: u64,
+    /// `task_struct.nvcsw`.
+    pub voluntary_switches: u64,
+    /// `task_struct.real_parent`.
+    pub parent: u64,
+    /// `task_struct.tgid`.
+    pub tgid: u64,
+    /// `file.f_path.dentry`.
+    pub dentry: u64,
+    /// `dentry.d_name.name`.
+    pub file_name: u64,
+    /// `task_struct.utask`; zero where a thread in a uprobe cannot block an attach.
+    pub utask: u64,
+    /// `uprobe_task.auprobe`, which points into the uprobe that the thread has hit.
+    pub auprobe: u64,
+    /// How far before that place the uprobe has its `register_rwsem`.
+    pub uprobe_lock: u64,
 }
 
 /// What is fixed when the programs are loaded.
@@ -36,11 +44,11 @@ pub struct Settings {
     pub pid_ns_device: u64,
     /// Its inode.
     pub pid_ns_inode: u64,
-    /// The offset of `thread.fsbase` in `task_struct`; zero if unknown.
-    pub fs_base_offset: u64,
-    /// The offset of `nvcsw` in it, likewise.
-    pub switches_offset: u64,
-    pub returns: Returns,
+    /// The tracer's pid there.
+    pub tracer_pid: u64,
+    /// Whether the tracer launches a command, whose descendants it watches.
+    pub launches: u64,
+    pub offsets: KernelOffsets,
     /// Whether a probe's cookie names its function. If not, its address does, through the map of points.
     pub cookies: u64,
     /// Whether the probes count the data path too, rather than the inline wrappers.
@@ -49,7 +57,7 @@ pub struct Settings {
 
 impl Settings {
     /// What the compiled programs hold until then.
-    pub const NONE: Self = zerocopy::transmute!([0_u64; 11]);
+    pub const NONE: Self = zerocopy::transmute!([0_u64; size_of::<Settings>() / 8]);
 }
 
 /// The programs' one mutable global, which the tracer maps.
@@ -60,21 +68,31 @@ pub struct Globals {
     pub last_id: Word,
     /// Calls that did not fit in the ring buffer.
     pub lost_calls: Word,
+    /// Calls of the data path that were entered and never returned.
+    pub abandoned_calls: Word,
+    /// The tracer's pid in the host's namespace. The gate sets it when it first sees the tracer open a file.
+    pub tracer_tgid: Word,
+    pub holds: Holds,
 }
 
 /// What the probes know of one process.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Target {
+    /// Whether its libibverbs is probed, so that the gate need only tell of devices.
+    pub has_libibverbs: u64,
     /// From a thread's FS base to its errno; zero if unknown.
     pub errno_offset: i64,
-    /// Whether the tracer holds a thread that is sent SIGURG.
-    pub hold: u64,
+    /// Whether a thread waits whenever it needs the tracer. Else it does only for the inline engine.
+    pub is_launched: u64,
+    /// The address and the size of the inline engine's region; zero if it has none.
+    pub region: u64,
+    pub region_bytes: u64,
     /// A QP that is first seen after this moment was idle at the attach.
     pub quiet_ns: u64,
 }
 
-/// An address in a process, or the fingerprint of a set of function pointers there.
+/// An address or a stack pointer in a process, or the fingerprint of a set of function pointers there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Point {
@@ -82,57 +100,38 @@ pub struct Point {
     pub value: u64,
 }
 
-/// What a probe knows of the instruction that it is on. It travels as one word.
-#[derive(Clone, Copy)]
-pub struct Cookie {
-    /// Of the [`crate::functions::Function`].
-    pub code: u16,
-    /// Whether the kernel must single-step the instruction.
-    pub stepped: u16,
-    /// Unless zero: the call counts only if its first argument has a pointer to the function at this offset.
-    pub slot: u16,
-    /// Of the instruction, from the start of the function.
-    pub offset: u16,
-}
-
-impl From<u64> for Cookie {
-    #[inline(always)]
-    fn from(word: u64) -> Self {
-        Self {
-            code: word as u16,
-            stepped: (word >> 16) as u16,
-            slot: (word >> 32) as u16,
-            offset: (word >> 48) as u16,
-        }
-    }
-}
-
-impl From<Cookie> for u64 {
-    fn from(Cookie { code, stepped, slot, offset }: Cookie) -> Self {
-        [offset, slot, stepped, code].into_iter().fold(0, |word, part| word << 16 | Self::from(part))
-    }
-}
-
 /// How every thunk of the inline engine starts: `endbr64`, and a `lea r9` without its distance.
 pub const THUNK_START: [u8; 7] = [0xf3, 0x0f, 0x1e, 0xfa, 0x4c, 0x8d, 0x0d];
+/// The instruction that follows a wrapper's call to a control function: a `nop` with an operand of our own.
+pub const AFTER_WRAPPED_CALL: u64 = u64::from_le_bytes(*b"\x0f\x1f\x84\x00rdma");
 
-/// A control call that has returned, or a queue that was first seen in use.
+/// The start of every record in the ring buffer, and all of a notice such as an exec.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Header {
+    /// The code of its [`crate::functions::Function`].
+    pub code: u64,
+    pub pid: u32,
+    pub tid: u32,
+    /// The [`Holds`] ticket with which the thread waits for the tracer; zero if it runs on.
+    pub ticket: u64,
+    /// When it was sent, which for a call is as it returned.
+    pub time_ns: u64,
+}
+
+/// A control call that has returned, a queue that was first seen in use, or a call that has hit a tripwire.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Call {
-    /// The code of its [`crate::functions::Function`].
-    pub code: u16,
-    /// Whether the thread was sent SIGURG, and waits for the tracer.
-    pub held: u16,
+    pub header: Header,
     /// Why it failed: zero if it did not, and -1 if the cause is unknown.
     pub errno: i32,
-    pub pid: u32,
-    pub tid: u32,
+    pub padding: u32,
     pub entered_ns: u64,
-    pub returned_ns: u64,
+    /// The stack pointer at its entry, by which its exit is known.
+    pub stack: u64,
     pub arguments: [u64; 6],
-    /// The address of the object that it made or worked on; for the loader's probe, the address that was hit; for the
-    /// unwinder's, the place of a return address, which the first argument gives and the second has replaced.
+    /// The address of the object that it made or worked on; for a tripwire or an unlisted probe, the address hit.
     pub address: u64,
     pub context: u64,
     /// The start of that object; for a context, its device's name.
@@ -167,26 +166,33 @@ pub struct List {
     pub requests: [[Word; SEND_WR_BYTES as usize / 8]; 16],
 }
 
+/// A watched call that has been entered.
+#[derive(FromBytes, KnownLayout)]
+#[repr(C)]
+pub struct Frame {
+    /// The address of the probe at its entry; zero once it has returned.
+    pub probe: u64,
+    /// The id of the slot that it works on; for ibv_get_cq_event, the thread's voluntary switches at the entry.
+    pub slot: u64,
+    pub batch: Batch,
+    pub call: Call,
+}
+
 /// The state of one thread of a target.
 #[derive(FromBytes, KnownLayout)]
 #[repr(C)]
 pub struct Thread {
-    /// Its traps: on emulated instructions, on stepped ones, and on return.
-    pub traps: [u64; 3],
-    /// The stack pointer at the entry of the watched call that it is in; zero if none.
-    pub stack: u64,
-    /// The id of the slot that this call works on.
-    pub slot: u64,
-    /// Where ibv_get_cq_event is to put the CQ; zero outside that call.
-    pub wait_result: u64,
-    /// Its voluntary context switches when that call began.
-    pub wait_switches: u64,
+    /// Its traps on instructions that the kernel emulates.
+    pub emulated_traps: u64,
+    /// Its traps on those that the kernel single-steps.
+    pub stepped_traps: u64,
+    /// The ticket with which it has yet to wait for the tracer; zero if none.
+    pub ticket: u64,
     /// The last QP or SRQ that it used, and the last CQ.
     pub recent: [Recent; 2],
-    pub batch: Batch,
     pub list: List,
-    /// The watched call that it is in.
-    pub call: Call,
+    /// The latest watched call that it entered.
+    pub frame: Frame,
     /// Room for something else to tell the tracer meanwhile.
     pub aside: Call,
 }

@@ -8,10 +8,8 @@ use crate::verbs::{CONTEXT_CREATE_QP_EX, opcode};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, TryFromBytes)]
 #[repr(u8)]
 pub enum Role {
-    /// The dynamic loader has changed the set of libraries.
-    Loader,
-    /// An exception, or a thread's cancellation, is about to walk the stack.
-    Unwind,
+    /// No function: a probe was hit at an address that the tracer has not listed. It is what a cookie of zero means.
+    Unlisted,
     // Probes go in in this order: what retires requests comes before what posts them.
     PollCq,
     StartPoll,
@@ -31,9 +29,7 @@ pub enum Role {
     PostRecv,
     PostSrqRecv,
     Arm,
-    /// A `ret` instruction of `ibv_get_cq_event`.
-    Woken,
-    /// The entry of `ibv_get_cq_event`.
+    /// `ibv_get_cq_event`.
     Wait,
     Open,
     Close,
@@ -68,6 +64,16 @@ pub enum Role {
     MetCq,
     /// No function: an SRQ was first seen in use.
     MetSrq,
+    /// The process opens a file of libibverbs or, if the detail is 1, a verbs device. As a function it is `asprintf`.
+    Gate,
+    /// No function: the process has executed a program; from a thread other than its main one if the detail is 1.
+    Exec,
+    /// `fork`, of which only the return in the child is reported.
+    Fork,
+    /// No function: a call has come through a pointer that the inline engine has yet to wrap.
+    Tripwire,
+    /// No function: a control call was entered and never returned.
+    Abandoned,
 }
 
 /// A field of the present completion that the program can ask for.
@@ -115,31 +121,17 @@ impl Role {
         Function { role: self, detail }
     }
 
-    /// Whether it needs a return probe. A thread may well be cancelled in `Wait`, so `Woken` stands in for its return.
+    /// Whether its result is needed, and so its exits are probed.
     #[inline(always)]
-    pub fn needs_return(self) -> bool {
+    pub fn needs_exit(self) -> bool {
         use Role::*;
-        !matches!(
-            self,
-            Loader
-                | Unwind
-                | WrAbort
-                | WrSetSge
-                | WrSetList
-                | WrSetInline
-                | WrBuild
-                | Arm
-                | Woken
-                | Wait
-                | Devx
-        )
+        !matches!(self, WrAbort | WrSetSge | WrSetList | WrSetInline | WrBuild | Arm | Devx | Gate)
     }
 
     /// How many of its arguments are read.
     pub fn arguments(self) -> usize {
         use Role::*;
         match self {
-            Loader | Unwind | Woken => 0,
             StartPoll | NextPoll | ReadField | WrComplete | WrAbort | Arm => 1,
             PollCq | PostSend | PostRecv | PostSrqRecv | BindMw | WrSetList | WrSetInline | WrBuild => 3,
             WrSetSge => 4,
@@ -277,7 +269,7 @@ pub const CQ_EX: Pointers = Pointers {
     ],
 };
 
-/// The functions that libibverbs, the providers, the loader and the unwinder export. A call inside another watched call is not counted.
+/// The watched functions that libibverbs and the providers export.
 pub const EXPORTS: &[(&str, Function)] = &[
     ("ibv_open_device", Role::Open.with(0)),
     ("verbs_open_device", Role::Open.with(0)),
@@ -314,7 +306,4 @@ pub const EXPORTS: &[(&str, Function)] = &[
     ("ibv_destroy_srq", Role::DestroySrq.with(0)),
     ("ibv_get_cq_event", Role::Wait.with(0)),
     ("mlx5dv_devx_obj_create", Role::Devx.with(0)),
-    ("_dl_debug_state", Role::Loader.with(0)),
-    ("_Unwind_RaiseException", Role::Unwind.with(0)),
-    ("_Unwind_ForcedUnwind", Role::Unwind.with(0)),
 ];

@@ -22,6 +22,7 @@ macro_rules! members {
 /// A module of the kernel that is probed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Module {
+    IbCore,
     RdmaCm,
     IbCm,
     IbUverbs,
@@ -55,6 +56,8 @@ members! {
     CmState, [RdmaCm], "ib_cm_id", "state";
     CmLocalId, [RdmaCm], "ib_cm_id", "local_id";
     ReceivedMad, [IbCm], "ib_mad_recv_wc", "recv_buf.mad";
+    SentMad, [IbCore], "ib_mad_send_buf", "mad";
+    SentContext, [IbCore], "ib_mad_send_buf", "context";
     EventDevice, [IbUverbs], "ib_event", "device";
     EventElement, [IbUverbs], "ib_event", "element";
     EventKind, [IbUverbs], "ib_event", "event";
@@ -80,28 +83,19 @@ pub enum What {
     Listen,
     /// An event is being delivered: `code` is its `rdma_cm_event_type`, with its `status`.
     Event,
-    /// The listener had no room for a request.
-    BacklogFull,
     /// The owner called rdma_disconnect.
     Disconnect,
+    /// `state` is the one that the id had until then.
     Destroy,
-    SendReq,
-    SendRep,
-    SendRtu,
-    SendDreq,
-    SendDrep,
-    /// `code` is the reason. The kernel reports it before it checks that `cm_state` allows one.
+    /// A message is being sent: `code` is its attribute id. Unless it awaits an answer, only `local_id` tells whose it is.
+    Sent,
+    /// `code` is the reason. The kernel has yet to check that `cm_state` allows one.
     SendRej,
-    SendSidrReq,
+    /// Likewise.
     SendSidrRep,
-    /// A repeated request or reply is being answered, with whatever `cm_state` calls for.
-    AnswerDuplicate,
-    /// A message did not fit its connection's state.
-    Unexpected,
-    /// A message arrived: `code` is its attribute id. Only `local_id` tells whose it is.
+    /// A message arrived: `code` is its attribute id. Only `local_id` tells whose it is, and `cm_state` is
+    /// [`cm_state::ESTABLISHED`] for a connection of which nothing was reported before.
     Received,
-    /// The kernel is answering a DREQ for an id that is gone. Only `local_id` tells whose it was.
-    LateDrep,
     /// An asynchronous error: `code` is its `ib_event_type`.
     AsyncError,
 }
@@ -141,6 +135,8 @@ pub struct Record {
     pub is_iwarp: bool,
     /// Whether this is the device's part of a wildcard listener.
     pub is_part: bool,
+    /// Whether the id has its part in the InfiniBand or iWARP connection manager.
+    pub has_cm_id: bool,
     /// An `ib_qp_type`.
     pub qp_type: u8,
     /// An `rdma_cm_state`.
@@ -149,7 +145,7 @@ pub struct Record {
     pub cm_state: u8,
     pub address: Address,
     pub peer_address: Address,
-    pub comm: [u8; 20],
+    pub comm: [u8; 19],
     pub device: [u8; 64],
 }
 
@@ -158,11 +154,14 @@ pub const ASYNC_ERRORS: u32 = 0b1111 | 1 << 7 | 1 << 8 | 1 << 10 | 1 << 14;
 
 /// The attribute ids of the connection manager's messages.
 pub mod attribute {
+    pub const REQ: u32 = 0x10;
     pub const MRA: u32 = 0x11;
+    pub const REJ: u32 = 0x12;
     pub const REP: u32 = 0x13;
     pub const RTU: u32 = 0x14;
     pub const DREQ: u32 = 0x15;
     pub const DREP: u32 = 0x16;
+    pub const SIDR_REQ: u32 = 0x17;
 }
 
 /// The kernel's `rdma_cm_event_type`.
@@ -181,16 +180,24 @@ pub mod event {
 /// The kernel's `rdma_cm_state`.
 pub mod state {
     pub const IDLE: u8 = 0;
+    pub const CONNECT: u8 = 5;
     pub const ADDR_BOUND: u8 = 7;
     pub const LISTEN: u8 = 8;
 }
 
 /// The kernel's `ib_cm_state`.
 pub mod cm_state {
+    pub const IDLE: u8 = 0;
     pub const REQ_SENT: u8 = 2;
     pub const REQ_RCVD: u8 = 3;
     pub const MRA_REQ_SENT: u8 = 4;
+    pub const MRA_REQ_RCVD: u8 = 5;
+    pub const REP_SENT: u8 = 6;
+    pub const REP_RCVD: u8 = 7;
     pub const MRA_REP_SENT: u8 = 8;
     pub const MRA_REP_RCVD: u8 = 9;
+    pub const ESTABLISHED: u8 = 10;
+    pub const DREQ_RCVD: u8 = 12;
     pub const TIMEWAIT: u8 = 13;
+    pub const SIDR_REQ_RCVD: u8 = 15;
 }

@@ -6,8 +6,10 @@
 pub mod buckets;
 pub mod calls;
 pub mod catalogue;
+pub mod cookie;
 pub mod count;
 pub mod functions;
+pub mod hold;
 #[cfg(target_arch = "x86_64")]
 pub mod inline;
 pub mod kernel;

@@ -2,10 +2,10 @@
 
 use core::mem::offset_of;
 
-use aya_ebpf::bindings::BPF_RB_AVAIL_DATA;
-use aya_ebpf::helpers::{bpf_ringbuf_output, bpf_send_signal_thread};
+use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, pt_regs};
+use aya_ebpf::helpers::bpf_ringbuf_output;
 use aya_log_ebpf::debug;
-use rdmatrace_common::calls::{CALL_RING_BYTES, Call, Point, Thread};
+use rdmatrace_common::calls::{CALL_RING_BYTES, Call, Point, Target, Thread};
 use rdmatrace_common::count::{Engine, life, within};
 use rdmatrace_common::functions::{Function, Registration, Role};
 use rdmatrace_common::tables::{Cq, Key};
@@ -13,9 +13,7 @@ use rdmatrace_common::verbs::{self, DeviceAttr, MrInitAttr, QpAttr, QpInitAttr};
 
 use crate::engine::{Probe, copy};
 use crate::maps::{self, CALLS, CQS, GLOBALS, INDEX, KNOWN, QPS, TARGETS, settings};
-use crate::{slots, thread};
-
-const SIGURG: u32 = 23;
+use crate::{frames, hold, slots, thread};
 
 /// The start of `words`, as the C struct that was copied there.
 #[inline(always)]
@@ -44,16 +42,20 @@ fn describe(call: &mut Call, role: Role, address: u64) {
 #[inline(always)]
 fn key(call: &Call, role: Role) -> Key {
     match role {
-        Role::CreateCq | Role::DestroyCq => Key { address: call.address, number: Key::CQ, pid: call.pid },
-        Role::CreateSrq | Role::DestroySrq => Key { address: call.address, number: Key::SRQ, pid: call.pid },
-        _ => Key::of_qp(call.pid, view(&call.object)),
+        Role::CreateCq | Role::DestroyCq => {
+            Key { address: call.address, number: Key::CQ, pid: call.header.pid }
+        }
+        Role::CreateSrq | Role::DestroySrq => {
+            Key { address: call.address, number: Key::SRQ, pid: call.header.pid }
+        }
+        _ => Key::of_qp(call.header.pid, view(&call.object)),
     }
 }
 
 /// A control call begins.
 #[inline(never)]
 pub fn enter(thread: &mut Thread, function: Function) {
-    let call = &mut thread.call;
+    let call = &mut thread.frame.call;
     call.entered_ns = Probe::now().now_ns();
     describe(call, function.role, call.arguments[0]);
     if function.takes_context() {
@@ -61,12 +63,12 @@ pub fn enter(thread: &mut Thread, function: Function) {
     }
     match function.role {
         Role::DestroyQp | Role::DestroyCq | Role::DestroySrq => {
-            thread.slot = maps::get(&INDEX, &key(call, function.role)).map_or(0, |id| (*id).into());
+            thread.frame.slot = maps::get(&INDEX, &key(call, function.role)).map_or(0, |id| (*id).into());
         }
         Role::ModifyQp if function.detail == 1 => call.arguments[2] = 0,
         Role::Devx => {
             call.errno = 0;
-            send(call);
+            send(call, &mut thread.ticket);
         }
         _ => {}
     }
@@ -75,12 +77,12 @@ pub fn enter(thread: &mut Thread, function: Function) {
 /// A control call has returned `result`.
 #[inline(never)]
 pub fn leave(thread: &mut Thread, Function { role, detail }: Function, result: u64) {
-    let call = &mut thread.call;
+    let call = &mut thread.frame.call;
     call.errno = match (role.creates(), result as i32) {
         (true, _) if result != 0 => 0,
         (false, code @ 0..) => code,
         (false, code @ ..0) if code != -1 && role != Role::ReregMr => code.wrapping_neg(),
-        _ => thread::errno(call.pid).filter(|errno| *errno > 0).unwrap_or(-1),
+        _ => thread::errno(call.header.pid).filter(|errno| *errno > 0).unwrap_or(-1),
     };
     let bytes = match role {
         Role::CreateQp => size_of::<QpInitAttr>(),
@@ -93,7 +95,8 @@ pub fn leave(thread: &mut Thread, Function { role, detail }: Function, result: u
     copy(&raw mut call.attributes, bytes, call.arguments[1]);
     let succeeded = call.errno == 0;
     if role == Role::Open {
-        // Its first argument is the device, except for an import.
+        // Its first argument is the device, except for an import, and where the entry was not seen.
+        call.address = if call.entered_ns == 0 { 0 } else { call.address };
         let device = if succeeded { Probe::UNTIMED.read(result).unwrap_or(0) } else { call.address };
         (call.address, call.context) = (result, result);
         copy(&raw mut call.object, size_of_val(&call.object), device.wrapping_add(verbs::DEVICE_NAME));
@@ -102,9 +105,9 @@ pub fn leave(thread: &mut Thread, Function { role, detail }: Function, result: u
         describe(call, role, if role.creates() { result } else { call.address });
     }
     // The tracer must hear of a queue before it can find its slot.
-    send(call);
+    send(call, &mut thread.ticket);
     if succeeded {
-        update_slots(call, role, detail, thread.slot as u32);
+        update_slots(call, role, detail, thread.frame.slot as u32);
     }
 }
 
@@ -113,7 +116,9 @@ fn update_slots(call: &Call, role: Role, detail: u8, destroyed: u32) -> Option<(
     let (key, object) = (key(call, role), view::<verbs::Qp, _>(&call.object));
     let each_cq = |visit: &dyn Fn(&Cq)| {
         object.each_cq(|address| {
-            slots::find(&CQS, &Key { address, number: Key::CQ, pid: call.pid }).into_iter().for_each(visit)
+            slots::find(&CQS, &Key { address, number: Key::CQ, pid: call.header.pid })
+                .into_iter()
+                .for_each(visit)
         });
     };
     match role {
@@ -151,26 +156,46 @@ fn update_slots(call: &Call, role: Role, detail: u8, destroyed: u32) -> Option<(
 pub fn met(thread: &mut Thread, role: u8, address: u64) {
     let Some(function) = Function::from_code(role.into()) else { return };
     let call = &mut thread.aside;
-    (call.code, call.pid, call.tid) = (function.code(), thread.call.pid, thread.call.tid);
+    call.header.code = function.code().into();
     describe(call, function.role, address);
-    debug!((), "process {} uses a queue at {:x} that we did not see created", call.pid, address);
-    send(call);
+    debug!((), "process {} uses a queue at {:x} that we did not see created", call.header.pid, address);
+    send(call, &mut thread.ticket);
 }
 
-/// Tells the tracer of what the loader or the unwinder, by `role`, has done at `address`.
+/// Tells the tracer that a probe was hit at `address`, which it has not listed.
 #[inline(always)]
-pub fn tell(thread: &mut Thread, role: Role, address: u64) {
-    let call = &mut thread.aside;
-    (call.code, call.pid, call.tid) = (role.with(0).code(), thread.call.pid, thread.call.tid);
-    call.address = address;
-    send(call);
+pub fn unlisted(thread: &mut Thread, address: u64) {
+    (thread.aside.header.code, thread.aside.address) = (Role::Unlisted.with(0).code().into(), address);
+    send(&mut thread.aside, &mut thread.ticket);
 }
 
-/// Adds the object's function pointers if the tracer does not know them, sends `call`, and holds the thread if need be.
+/// Tells the tracer that the control call which was entered at `entered_ns` never returned.
+#[inline(always)]
+pub fn abandoned(thread: &mut Thread, entered_ns: u64) {
+    (thread.aside.header.code, thread.aside.entered_ns) = (Role::Abandoned.with(0).code().into(), entered_ns);
+    send(&mut thread.aside, &mut thread.ticket);
+}
+
+/// A tripwire is hit, at the first instruction of a function. Unless a wrapper made the call, the tracer is told.
+#[inline(always)]
+pub fn tripped(thread: &mut Thread, registers: &pt_regs) {
+    let call = &mut thread.aside;
+    // A wrapper passes its own entry in the region's table as a sixth argument.
+    let is_from_a_wrapper = |target: &Target| registers.r9.wrapping_sub(target.region) < target.region_bytes;
+    if !maps::get(&TARGETS, &call.header.pid).is_some_and(is_from_a_wrapper) {
+        call.header.code = Role::Tripwire.with(0).code().into();
+        (call.address, call.stack, call.arguments) =
+            (registers.rip, registers.rsp, frames::arguments(registers));
+        send(call, &mut thread.ticket);
+    }
+}
+
+/// Sends `call`, with its object's function pointers if the tracer does not know them. If the thread is to wait for
+/// the answer, it gets a `ticket`.
 #[inline(never)]
-fn send(call: &mut Call) {
-    let Some(function) = Function::from_code(call.code) else { return };
-    call.returned_ns = Probe::now().now_ns();
+fn send(call: &mut Call, ticket: &mut u64) {
+    let Some(function) = Function::from_code(call.header.code as u16) else { return };
+    call.header.time_ns = Probe::now().now_ns();
     call.fingerprint = 0;
     if let Some((start, words)) = function.pointers().map(|pointers| (pointers.start, pointers.words))
         && call.errno == 0
@@ -187,19 +212,22 @@ fn send(call: &mut Call) {
             true
         });
         // A context's words include some that are its own, and it is rare, so it is never known.
-        let known = maps::get(&KNOWN, &Point { pid: call.pid.into(), value: hash | 1 }).is_some();
+        let known = maps::get(&KNOWN, &Point { pid: call.header.pid.into(), value: hash | 1 }).is_some();
         call.fingerprint = if known && function.role != Role::Open { 0 } else { hash | 1 };
     }
     let crowded = CALLS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(CALL_RING_BYTES / 2);
-    let urgent = function.role == Role::Loader || call.fingerprint != 0 || call.errno != 0 || crowded;
-    call.held = (urgent && maps::get(&TARGETS, &call.pid).is_some_and(|target| target.hold != 0)).into();
+    let is_urgent = function.role == Role::Unlisted || call.fingerprint != 0 || call.errno != 0 || crowded;
+    let is_for_wrapping = settings().data_path == 0 && matches!(function.role, Role::Open | Role::Tripwire);
+    let is_launched = || maps::get(&TARGETS, &call.header.pid).is_some_and(|target| target.is_launched != 0);
+    let is_to_wait = *ticket == 0 && (is_for_wrapping || (is_urgent && is_launched()));
+    call.header.ticket = if is_to_wait { hold::begin() } else { 0 };
     let bytes = if call.fingerprint == 0 { offset_of!(Call, pointers) } else { size_of::<Call>() };
     let ring = core::ptr::from_ref(&CALLS).cast_mut().cast();
     // SAFETY: a `RingBuf` is its map definition, and `bytes` is at most the size of `call`.
-    if unsafe { bpf_ringbuf_output(ring, core::ptr::from_mut(call).cast(), bytes as u64, 0) } != 0 {
+    if unsafe { bpf_ringbuf_output(ring, core::ptr::from_mut(call).cast(), bytes as u64, 0) } == 0 {
+        *ticket |= call.header.ticket;
+    } else {
         Probe::UNTIMED.add(&GLOBALS.lost_calls, 1);
-    } else if call.held != 0 {
-        // SAFETY: the helper takes an integer.
-        unsafe { bpf_send_signal_thread(SIGURG) };
+        hold::give_up(call.header.ticket);
     }
 }

@@ -12,14 +12,12 @@ use crate::engine::Probe;
 use crate::maps::settings;
 use crate::{list, slots, thread};
 
-/// A call begins; or, at a `ret` of ibv_get_cq_event, is about to return `result`.
+/// A call begins.
 #[inline(always)]
-pub fn enter(thread: &mut Thread, Function { role, detail }: Function, result: i32) {
+pub fn enter(thread: &mut Thread, Function { role, detail }: Function) {
     match role {
-        Role::Wait => {
-            (thread.wait_result, thread.wait_switches) = (thread.call.arguments[1], thread::switches())
-        }
-        Role::Arm | Role::Woken => notify(thread, role == Role::Woken, result),
+        Role::Wait => thread.frame.slot = thread::switches(),
+        Role::Arm => notify(thread, false),
         _ if settings().data_path == 0 => {}
         Role::PollCq
         | Role::StartPoll
@@ -28,9 +26,9 @@ pub fn enter(thread: &mut Thread, Function { role, detail }: Function, result: i
         | Role::PostRecv
         | Role::PostSrqRecv => {}
         _ => {
-            thread.slot = 0;
+            thread.frame.slot = 0;
             let Some(qp) = slots::qp_at(thread, false) else { return };
-            thread.slot = qp.identity.id.get();
+            thread.frame.slot = qp.identity.id.get();
             match role {
                 Role::WrBuild => build(thread, qp, detail),
                 Role::WrSetSge | Role::WrSetInline | Role::WrSetList => set_data(thread, qp, role, detail),
@@ -45,6 +43,8 @@ pub fn enter(thread: &mut Thread, Function { role, detail }: Function, result: i
 #[inline(always)]
 pub fn leave(thread: &mut Thread, Function { role, detail }: Function, result: i32) {
     match role {
+        Role::Wait if result == 0 => notify(thread, true),
+        Role::Wait => {}
         _ if settings().data_path == 0 => {}
         Role::PollCq => polled(thread, result),
         Role::StartPoll | Role::NextPoll | Role::ReadField => polled_one(thread, role, detail, result),
@@ -61,20 +61,15 @@ fn clock(needed: bool) -> Probe {
 /// The request that a call to post names as refused.
 #[inline(always)]
 fn bad_request(thread: &Thread, result: i32) -> u64 {
-    if result == 0 { 0 } else { Probe::UNTIMED.read(thread.call.arguments[2]).unwrap_or(0) }
+    if result == 0 { 0 } else { Probe::UNTIMED.read(thread.frame.call.arguments[2]).unwrap_or(0) }
 }
 
 #[inline(never)]
-fn notify(thread: &mut Thread, woken: bool, result: i32) {
-    let probe = Probe::UNTIMED;
-    let slept = woken && thread::switches() != thread.wait_switches;
-    let address = if woken {
-        probe.read(core::mem::take(&mut thread.wait_result)).unwrap_or(0)
-    } else {
-        thread.call.arguments[0]
-    };
+fn notify(thread: &mut Thread, woken: bool) {
+    let (probe, [cq, place_for_cq, ..]) = (Probe::UNTIMED, thread.frame.call.arguments);
+    let slept = woken && thread::switches() != thread.frame.slot;
+    let address = if woken { probe.read(place_for_cq).unwrap_or(0) } else { cq };
     if address != 0
-        && (!woken || result == 0)
         && let Some(cq) = slots::cq_at(thread, address)
     {
         poll::count(probe, cq, if woken { EvdCounter::Waits } else { EvdCounter::Arms }, 1);
@@ -89,30 +84,30 @@ fn build(thread: &Thread, qp: &Qp, opcode: u8) {
     if !qp.first_build_ns.is_set() {
         qp.first_build_ns.set(probe.now_ns());
     }
-    let [address, rkey, remote_address, ..] = thread.call.arguments;
+    let [address, rkey, remote_address, ..] = thread.frame.call.arguments;
     post::build(probe, qp, address, opcode, rkey as u32, remote_address);
 }
 
 #[inline(never)]
 fn set_data(thread: &Thread, qp: &Qp, role: Role, detail: u8) {
-    let [_, second, third, fourth, ..] = thread.call.arguments;
+    let [_, second, third, fourth, ..] = thread.frame.call.arguments;
     post::set_data(Probe::UNTIMED, qp, (role as u8, detail), [second, third, fourth]);
 }
 
 #[inline(never)]
 fn offer_list(thread: &Thread, qp: &Qp) {
-    let address = thread.call.arguments[1];
+    let address = thread.frame.call.arguments[1];
     list::begin(&thread.list, address);
-    post::offer_list(Probe::now(), qp, &thread.batch, address, |position, at| {
+    post::offer_list(Probe::now(), qp, &thread.frame.batch, address, |position, at| {
         list::read(&thread.list, position, at)
     });
 }
 
 #[inline(never)]
 fn offer_batch(thread: &Thread, qp: &Qp, role: Role) {
-    let (probe, batch) = (Probe::now(), &thread.batch);
+    let (probe, batch) = (Probe::now(), &thread.frame.batch);
     if role == Role::BindMw {
-        return post::offer_bind(probe, qp, batch, thread.call.arguments[2]);
+        return post::offer_bind(probe, qp, batch, thread.frame.call.arguments[2]);
     }
     post::seal(probe, qp, batch);
     if role == Role::WrAbort {
@@ -122,12 +117,17 @@ fn offer_batch(thread: &Thread, qp: &Qp, role: Role) {
 
 #[inline(never)]
 fn posted(thread: &Thread, is_list: bool, result: i32) {
-    let (probe, batch) = (clock(result != 0), &thread.batch);
-    match probe.qp(thread.slot) {
+    let (probe, batch) = (clock(result != 0), &thread.frame.batch);
+    match probe.qp(thread.frame.slot) {
         Some(qp) if result == 0 => post::accept(probe, qp, batch),
-        Some(qp) if is_list => {
-            post::refuse_list(probe, qp, batch, thread.call.arguments[1], bad_request(thread, result), result)
-        }
+        Some(qp) if is_list => post::refuse_list(
+            probe,
+            qp,
+            batch,
+            thread.frame.call.arguments[1],
+            bad_request(thread, result),
+            result,
+        ),
         Some(qp) => post::refuse_batch(probe, qp, batch, result),
         None => {}
     }
@@ -136,24 +136,35 @@ fn posted(thread: &Thread, is_list: bool, result: i32) {
 #[inline(never)]
 fn posted_receives(thread: &mut Thread, srq: bool, result: i32) {
     if let Some(qp) = slots::qp_at(thread, srq) {
-        post::receives(clock(result != 0), qp, thread.call.arguments[1], bad_request(thread, result), result);
+        post::receives(
+            clock(result != 0),
+            qp,
+            thread.frame.call.arguments[1],
+            bad_request(thread, result),
+            result,
+        );
     }
 }
 
 #[inline(never)]
 fn polled(thread: &mut Thread, result: i32) {
-    if let Some(cq) = slots::cq_at(thread, thread.call.arguments[0]) {
-        poll::polled(clock(result > 0), cq, thread.call.arguments[2], result);
+    if let Some(cq) = slots::cq_at(thread, thread.frame.call.arguments[0]) {
+        poll::polled(clock(result > 0), cq, thread.frame.call.arguments[2], result);
     }
 }
 
 #[inline(never)]
 fn polled_one(thread: &mut Thread, role: Role, field: u8, result: i32) {
-    let Some(cq) = slots::cq_at(thread, thread.call.arguments[0]) else { return };
+    let Some(cq) = slots::cq_at(thread, thread.frame.call.arguments[0]) else { return };
     if role == Role::ReadField {
         extended::learn(cq, field.into(), result as u32);
-    } else if !extended::polled(Probe::UNTIMED, cq, thread.call.arguments[0], role == Role::StartPoll, result)
-    {
+    } else if !extended::polled(
+        Probe::UNTIMED,
+        cq,
+        thread.frame.call.arguments[0],
+        role == Role::StartPoll,
+        result,
+    ) {
         return;
     }
     extended::settle(Probe::now(), cq);

@@ -3,10 +3,9 @@
 use aya_ebpf::bindings::{BPF_F_NO_PREALLOC as ON_DEMAND, BPF_NOEXIST};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, RingBuf};
-use rdmatrace_common::calls::{CALL_RING_BYTES, Globals, Point, Settings, Target, Thread};
+use rdmatrace_common::calls::{CALL_RING_BYTES, Frame, Globals, Point, Settings, Target, Thread};
 use rdmatrace_common::count::Engine;
-use rdmatrace_common::tables::{CLAIM_BUCKETS, Chunk, Claims, Cq, Key, MAX_QUEUES, Qp, Shared};
-use rdmatrace_common::word::Word;
+use rdmatrace_common::tables::{CLAIM_BUCKETS, Chunk, Claims, Cq, Key, MAX_QUEUES, Qp};
 
 use crate::engine::Probe;
 
@@ -30,6 +29,9 @@ pub static CLAIMS: Array<Claims> = Array::with_max_entries(CLAIM_BUCKETS, 0);
 /// By the pid in the high half and the thread's id in the low one.
 #[map]
 pub static THREADS: HashMap<u64, Thread> = HashMap::with_max_entries(16_384, ON_DEMAND);
+/// The calls that a thread left open when it entered another, by their stack pointer.
+#[map]
+pub static PARKED: HashMap<Point, Frame> = HashMap::with_max_entries(16_384, ON_DEMAND);
 #[map]
 pub static TARGETS: HashMap<u32, Target> = HashMap::with_max_entries(16_384, ON_DEMAND);
 /// The cookie of each probed address, on kernels whose probes carry none.
@@ -43,11 +45,8 @@ pub static CALLS: RingBuf = RingBuf::with_byte_size(CALL_RING_BYTES, 0);
 
 #[unsafe(no_mangle)]
 #[unsafe(link_section = ".data")]
-pub static GLOBALS: Globals = Globals {
-    shared: Shared { ring_requests: Word::new(0), unread_calls: Word::new(0), unlisted_calls: Word::new(0) },
-    last_id: Word::new(0),
-    lost_calls: Word::new(0),
-};
+// SAFETY: they are words, which take any bytes.
+pub static GLOBALS: Globals = unsafe { core::mem::zeroed() };
 
 #[unsafe(no_mangle)]
 static SETTINGS: aya_ebpf::Global<Settings> = aya_ebpf::Global::new(Settings::NONE);

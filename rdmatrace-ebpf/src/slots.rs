@@ -95,13 +95,13 @@ fn recall<'a, T: Identified>(
 /// The slot of the `ibv_qp`, or else the `ibv_srq`, that is the first argument of the thread's call.
 #[inline(never)]
 pub fn qp_at<'a>(thread: &mut Thread, srq: bool) -> Option<&'a Qp> {
-    let address = thread.call.arguments[0];
+    let address = thread.frame.call.arguments[0];
     recall(&QPS, thread, 0, address, |thread| look_up_qp(thread, address, srq))
 }
 
 #[inline(always)]
 fn look_up_qp<'a>(thread: &mut Thread, address: u64, srq: bool) -> Option<&'a Qp> {
-    let pid = thread.call.pid;
+    let pid = thread.frame.call.header.pid;
     let object = if srq { Some(verbs::Qp::new_zeroed()) } else { Probe::UNTIMED.read::<verbs::Qp>(address) };
     let Some(object) = object else {
         Probe::UNTIMED.add(&GLOBALS.shared.unread_calls, 1);
@@ -125,7 +125,7 @@ pub fn qp_numbered<'a>(cq: &Cq, qp_num: u32) -> Option<&'a Qp> {
 #[inline(never)]
 pub fn cq_at<'a>(thread: &mut Thread, address: u64) -> Option<&'a Cq> {
     recall(&CQS, thread, 1, address, |thread| {
-        let key = Key { address, number: Key::CQ, pid: thread.call.pid };
+        let key = Key { address, number: Key::CQ, pid: thread.frame.call.header.pid };
         find(&CQS, &key).or_else(|| {
             control::met(thread, Role::MetCq as u8, address);
             take(&CQS, &key, true, |cq| life::cq_began(cq, thread.aside.context, false))

@@ -1,6 +1,6 @@
 //! The thread that hit a probe.
 
-use aya_ebpf::bindings::bpf_pidns_info;
+use aya_ebpf::bindings::{bpf_pidns_info, pt_regs};
 use aya_ebpf::helpers::{
     bpf_get_current_pid_tgid, bpf_get_current_task, bpf_get_ns_current_pid_tgid, bpf_probe_read_kernel,
 };
@@ -10,40 +10,30 @@ use rdmatrace_common::count::Engine;
 use crate::engine::Probe;
 use crate::maps::{self, GLOBALS, TARGETS, THREADS, settings};
 
-const PAGE_BYTES: u64 = 4096;
-
-/// The running thread.
-pub struct Current {
-    /// Its process, as the tracer knows it.
-    pub pid: u32,
-    pub thread: &'static mut Thread,
-}
-
-impl Current {
-    /// The running thread, whose state is made if it has none and `make` is set.
-    #[inline(always)]
-    pub fn get(make: bool) -> Option<Self> {
-        let key = pid_and_tid();
-        let pid = (key >> 32) as u32;
-        let thread = match THREADS.get_ptr_mut(key) {
-            None if make && maps::get(&TARGETS, &pid).is_some() => {
-                let made = maps::get_or_make(&THREADS, &key);
-                Probe::UNTIMED.add(&GLOBALS.shared.unlisted_calls, made.is_none().into());
-                made?
-            }
-            thread => thread?,
-        };
-        // SAFETY: it is a value of the map, and no other thread has this key.
-        let thread = unsafe { &mut *thread };
-        if make {
-            (thread.call.pid, thread.call.tid) = (pid, key as u32);
-        }
-        Some(Self { pid, thread })
-    }
-}
-
+/// The state of the running thread, if its process is a target. It is made if the thread has none.
 #[inline(always)]
-fn pid_and_tid() -> u64 {
+pub fn current() -> Option<&'static mut Thread> {
+    let key = pid_and_tid();
+    // SAFETY: here and below it is a value of the map, and no other thread has this key.
+    THREADS.get_ptr_mut(key).or_else(|| make(key)).map(|thread| unsafe { &mut *thread })
+}
+
+#[inline(never)]
+fn make(key: u64) -> Option<*mut Thread> {
+    let (pid, tid) = ((key >> 32) as u32, key as u32);
+    maps::get(&TARGETS, &pid)?;
+    let made = maps::get_or_make(&THREADS, &key);
+    Probe::UNTIMED.add(&GLOBALS.shared.unlisted_calls, made.is_none().into());
+    // SAFETY: see above.
+    let thread = unsafe { &mut *made? };
+    (thread.frame.call.header.pid, thread.frame.call.header.tid) = (pid, tid);
+    (thread.aside.header.pid, thread.aside.header.tid) = (pid, tid);
+    Some(thread)
+}
+
+/// The pid, in the high half, and the thread's id, as the tracer knows them. Zero in a PID namespace that it cannot name.
+#[inline(always)]
+pub fn pid_and_tid() -> u64 {
     let settings = settings();
     if settings.pid_ns_device == 0 {
         return bpf_get_current_pid_tgid();
@@ -61,16 +51,18 @@ fn pid_and_tid() -> u64 {
     u64::from(ids.tgid) << 32 | u64::from(ids.pid)
 }
 
-/// Whether a call at `stack` is inside the watched call that `thread` is in, which may have been left by longjmp.
+/// The value of a register. Loaded like this, a choice between two is not compiled into one between their addresses.
 #[inline(always)]
-pub fn is_nested(thread: &Thread, stack: u64) -> bool {
-    stack <= thread.stack && trampoline_at(thread.stack).is_some()
+pub fn register(place: &u64) -> u64 {
+    // SAFETY: it is a reference.
+    unsafe { core::ptr::from_ref(place).read_volatile() }
 }
 
-/// The return address at `place`, if it is the kernel's trampoline, which starts a page.
+/// The address of `registers` in the kernel, as a plain number.
 #[inline(always)]
-pub fn trampoline_at(place: u64) -> Option<u64> {
-    Probe::UNTIMED.read::<u64>(place).filter(|to| *to != 0 && to % PAGE_BYTES == 0)
+pub fn address_of(registers: &pt_regs) -> u64 {
+    let pointer = core::ptr::from_ref(registers) as u64;
+    kernel_word((&raw const pointer) as u64).unwrap_or(0)
 }
 
 /// The word at `address` in the kernel.
@@ -90,12 +82,12 @@ pub fn task_word(offset: u64) -> Option<u64> {
 /// How often the thread has gone to sleep; zero if unknown.
 #[inline(always)]
 pub fn switches() -> u64 {
-    task_word(settings().switches_offset).unwrap_or(0)
+    task_word(settings().offsets.voluntary_switches).unwrap_or(0)
 }
 
 /// The errno of the thread, which is in process `pid`.
 #[inline(always)]
 pub fn errno(pid: u32) -> Option<i32> {
     let offset = maps::get(&TARGETS, &pid).map(|target| target.errno_offset).filter(|offset| *offset != 0)?;
-    Probe::UNTIMED.read(task_word(settings().fs_base_offset)?.wrapping_add_signed(offset))
+    Probe::UNTIMED.read(task_word(settings().offsets.fs_base)?.wrapping_add_signed(offset))
 }

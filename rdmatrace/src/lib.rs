@@ -4,6 +4,7 @@ pub mod analysis;
 pub mod cli;
 pub mod command;
 pub mod model;
+pub mod os;
 pub mod output;
 pub mod recording;
 pub mod sim;

@@ -4,23 +4,28 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use rdmatrace::cli::Cli;
+use rdmatrace::os::stream::{Log, stderr};
 use rdmatrace::output::human::plain;
 use rdmatrace::source::launch::NotStarted;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let cli = Cli::from_words(std::env::args_os()).unwrap_or_else(|usage| usage.exit());
-    if cli.verbose {
-        env_logger::Builder::new().filter_module("rdmatrace", log::LevelFilter::Debug).init();
+    let log = cli.verbose.then(Log::start);
+    if let Some(log) = &log {
+        let target = env_logger::Target::Pipe(Box::new(log.clone()));
+        env_logger::Builder::new().filter_module("rdmatrace", log::LevelFilter::Debug).target(target).init();
     }
-    rdmatrace::command::run(cli).await.unwrap_or_else(|error| {
+    let ended = rdmatrace::command::run(cli).await;
+    log.iter().for_each(Log::finish);
+    ended.unwrap_or_else(|error| {
         if let Some(usage) = error.downcast_ref::<clap::Error>() {
             usage.exit();
         }
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }
-        let _ = writeln!(io::stderr(), "rdmatrace: {}", plain(&format!("{error:#}")));
+        let _ = stderr().write_all(format!("rdmatrace: {}\n", plain(&format!("{error:#}"))).as_bytes());
         error.downcast_ref::<NotStarted>().map_or(ExitCode::FAILURE, |NotStarted(status)| (*status).into())
     })
 }

@@ -24,15 +24,10 @@ fn bpf(command: u32, attr: &[u64]) -> Option<OwnedFd> {
 /// Probes process `pid` for as long as the links are open. None if the kernel lacks uprobe_multi.
 pub fn attach(t: &Test, pid: u32) -> Option<Vec<OwnedFd>> {
     let log = t.run(&cmd!("rdmatrace stat -v --duration 0 --pid {pid}")).success().stderr;
-    let mut sites: BTreeMap<(&str, bool), Vec<u64>> = BTreeMap::new();
+    let mut sites: BTreeMap<&str, Vec<u64>> = BTreeMap::new();
     for (_, line) in log.lines().filter_map(|line| line.split_once("probe at 0x")) {
-        let [offset, _, file, _, when, _] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
-        for on_return in [false, true].into_iter().take(when.split('+').count()) {
-            sites
-                .entry((file.trim_end_matches(':'), on_return))
-                .or_default()
-                .push(u64::from_str_radix(offset, 16).unwrap());
-        }
+        let [offset, _, file, ..] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
+        sites.entry(file.trim_end_matches(':')).or_default().push(u64::from_str_radix(offset, 16).unwrap());
     }
     // r0 = 0, and exit.
     let (code, licence): ([u64; 2], _) = ([0xb7, 0x95], c"MIT");
@@ -41,24 +36,14 @@ pub fn attach(t: &Test, pid: u32) -> Option<Vec<OwnedFd>> {
         &[KPROBE | 2 << 32, code.as_ptr() as u64, licence.as_ptr() as u64, 0, 0, 0, 0, 0, UPROBE_MULTI << 32],
     )?;
     let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
-    let link = |((file, on_return), offsets): (&(&str, bool), &Vec<u64>)| {
+    let link = |(file, offsets): (&&str, &Vec<u64>)| {
         let path =
             CString::new(maps.split_whitespace().find(|word| word.ends_with(file)).expect("it is mapped"))
                 .unwrap();
-        let (count_and_flags, fd) =
-            (offsets.len() as u64 | u64::from(*on_return) << 32, program.as_raw_fd() as u64);
+        let (count, fd) = (offsets.len() as u64, program.as_raw_fd() as u64);
         bpf(
             LINK_CREATE,
-            &[
-                fd,
-                UPROBE_MULTI,
-                path.as_ptr() as u64,
-                offsets.as_ptr() as u64,
-                0,
-                0,
-                count_and_flags,
-                pid.into(),
-            ],
+            &[fd, UPROBE_MULTI, path.as_ptr() as u64, offsets.as_ptr() as u64, 0, 0, count, pid.into()],
         )
     };
     sites.iter().map(link).collect()

@@ -13,6 +13,7 @@ mod findings;
 mod floor;
 mod footprint;
 mod generator;
+mod launch;
 mod loops;
 mod perftest;
 mod recording;
@@ -22,6 +23,7 @@ type Section = (&'static str, fn(&Test));
 const SECTIONS: &[Section] = &[
     ("loops", loops::run),
     ("perftest", perftest::run),
+    ("launch", launch::run),
     ("footprint", footprint::run),
     ("recording", recording::run),
     ("findings", findings::run),

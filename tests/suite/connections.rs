@@ -16,6 +16,7 @@ pub fn register(suite: &mut Suite) {
     suite.test("a_port_error_reaches_each_user", on::BOTH_KERNELS, port_error);
     suite.test("without_the_probes_the_rest_works", on::CARD, without_probes);
     suite.test("nothing_stays_after_sigkill", on::BOTH_KERNELS, nothing_stays);
+    suite.test("the_modules_can_be_unloaded_and_are_probed_again", on::BOTH_KERNELS, modules_return);
     suite.test("silent_peers_time_out", on::BOTH_KERNELS, silence).long(Duration::from_secs(400));
     suite.each_engine("qps_and_cqs_have_their_share", on::BOTH_KERNELS, |t, engine| shares(t, engine.stat()));
 }
@@ -423,12 +424,23 @@ fn without_probes(t: &Test) {
 
 fn nothing_stays(t: &Test) {
     let kprobes = || fs::read_to_string("/sys/kernel/debug/kprobes/list").expect("debugfs is mounted");
-    // A tracepoint's program holds a reference to its module.
-    let references = || fs::read_to_string("/sys/module/ib_cm/refcnt").expect("ib_cm is loaded");
     t.wait_for("earlier tests' kprobes to go", || kprobes().is_empty());
-    let before = references();
     let tracer = t.attach(cmd!("rdmatrace stat"), &[]);
-    assert!(kprobes().contains("cm_recv_handler") && references() != before);
+    assert!(kprobes().contains("cm_recv_handler"));
     kill(tracer.process);
-    t.wait_for("the probes to go", || kprobes().is_empty() && references() == before);
+    t.wait_for("the probes to go", || kprobes().is_empty());
+}
+
+/// As `openibd restart` does. A dump holds ib_core for a moment, so that may take a second try.
+fn modules_return(t: &Test) {
+    let mut tracer = t.attach(cmd!("rdmatrace stat --interval 200ms"), &[]);
+    let restart = "set -e; loaded=$(grep -oE '^(ib|iw|rdma)_[a-z]+' /proc/modules); rdma link delete rxe0
+        rmmod $(grep -vx ib_core <<<$loaded); rmmod ib_core || rmmod ib_core || rmmod ib_core
+        for module in $(tac <<<$loaded); do modprobe $module; done; rdma link add rxe0 type rxe netdev eth0";
+    t.run(&Cmd::shell(restart)).success();
+    tracer.wait_for_hooks(t.device());
+    let client = ended(t.spawn(&rping_client(t.port())));
+    let report = tracer.interrupt();
+    assert_exactly(&report, client, &[(1, NOBODY_LISTENS)]);
+    assert!(list(&report["health"]["gaps"]).iter().any(|gap| gap["id"] == "kernel-events-lost"));
 }

@@ -10,6 +10,10 @@ pub fn register(suite: &mut Suite) {
             ("sigterm", Some(Signal::SIGTERM), on::CARD),
             ("sigkill", Some(Signal::SIGKILL), on::EVERY_DEVICE),
         ] {
+            // A launched command is passed these two.
+            if start == Start::Launched && matches!(signal, Some(Signal::SIGINT | Signal::SIGTERM)) {
+                continue;
+            }
             suite.each_engine(&format!("the_target_runs_on::{name}::{start}"), places, move |t, engine| {
                 target_runs_on(t, engine, start, signal);
             });

@@ -11,6 +11,7 @@ use serde_json::Value;
 pub fn register(suite: &mut Suite) {
     suite.test("prometheus_agrees_with_two_ledgers", on::CARD, prometheus);
     suite.test("a_slow_scraper_delays_nobody", on::HOST, slow_scrapers);
+    suite.test("the_report_is_not_for_other_users", on::HOST, private_report);
     suite.test("the_alert_rules_pass_their_tests", on::HOST, alerts);
 }
 
@@ -131,10 +132,10 @@ fn prometheus(t: &Test) {
 }
 
 fn slow_scrapers(t: &Test) {
-    // Two hundred such pages are more than the kernel buffers for a client that does not read.
-    let (command, address) = serve(t, &format!("--sysfs-root {}", sysfs(t, 200)));
+    // Such a page is more than the kernel buffers for a client that does not read.
+    let (command, address) = serve(t, &format!("--sysfs-root {}", sysfs(t, 12_000)));
     let tracer = t.attach(command, &[]);
-    let requests = ["", "GET /metr", &"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n".repeat(200)];
+    let requests = ["", "GET /metr", "GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n"];
     let stall = |number: usize| {
         let mut client = TcpStream::connect(&address).unwrap();
         client.write_all(requests[if number < 90 { number % 2 } else { 2 }].as_bytes()).unwrap();
@@ -147,9 +148,33 @@ fn slow_scrapers(t: &Test) {
     };
     let first = sampled();
     t.wait_for("a later sample", || sampled() != first);
+    let sockets = || {
+        let open = fs::read_dir(format!("/proc/{}/fd", tracer.process.pid())).unwrap().flatten();
+        open.filter(|fd| fs::read_link(fd.path()).is_ok_and(|it| it.to_string_lossy().starts_with("socket")))
+            .count()
+    };
+    t.wait_for("the stalled clients to be dropped", || sockets() < 8);
     let busy = t.run(&cmd!("rdmatrace serve --listen {address}"));
     assert!(busy.status == 1 && busy.stderr.contains("--listen"), "{}", busy.stderr);
     tracer.interrupt();
+}
+
+fn private_report(t: &Test) {
+    for (option, is_public) in [("", false), ("--public-report", true)] {
+        let (command, address) = serve(t, option);
+        let tracer = t.attach(command, &[]);
+        let as_nobody = |page: &str| {
+            t.run(
+                &cmd!("setpriv --reuid 65534 --regid 65534 --clear-groups")
+                    .wrapping(&curl(&format!("{address}/{page}"))),
+            )
+        };
+        Report::parse(&get(t, &format!("{address}/report.json")));
+        as_nobody("metrics").success();
+        let asked = as_nobody("report.json");
+        assert_eq!((asked.status == 0, asked.stderr.contains("403")), (is_public, !is_public));
+        tracer.interrupt();
+    }
 }
 
 fn alerts(t: &Test) {

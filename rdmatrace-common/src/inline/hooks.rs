@@ -91,7 +91,7 @@ impl Lasting {
         self.providers.iter().any(|[start, end]| (start.get()..end.get()).contains(&pointer))
     }
 
-    /// Hands `replace` the offset, the pointer and the thunk for each pointer of an object that is not wrapped yet.
+    /// Hands `replace` the site, the pointer and the thunk for each pointer of an object that is not wrapped yet.
     ///
     /// `word` reads the object at an offset. Returns false if the thunks ran out.
     #[inline(always)]
@@ -99,7 +99,7 @@ impl Lasting {
         &self,
         pointers: Pointers,
         word: impl Fn(i64) -> u64,
-        mut replace: impl FnMut(i64, u64, u64),
+        mut replace: impl FnMut(Site, u64, u64),
     ) -> bool {
         let is_ours = |pointer| is_thunk_of(self.base.get(), pointer);
         if !pointers.are_there(|offset| self.is_provider(word(offset)) || is_ours(word(offset))) {
@@ -117,11 +117,8 @@ impl Lasting {
             let is_general =
                 is_context && matches!(function.role, Role::Arm | Role::CreateCq) && original != 0;
             let is_due = !is_ours(original) && (self.is_provider(original) || is_general);
-            !is_due
-                || self
-                    .thunk(original, Site::new(offset, function))
-                    .map(|thunk| replace(offset, original, thunk))
-                    .is_some()
+            let site = Site::new(offset, function);
+            !is_due || self.thunk(original, site).map(|thunk| replace(site, original, thunk)).is_some()
         })
     }
 }
@@ -139,7 +136,7 @@ mod tests {
         lasting.base.set(1 << 40);
         lasting.providers[0][1].set(1 << 20);
         let mut left = QP_EX.slots.iter().map(|(offset, _)| offset).sum::<i64>();
-        assert!(lasting.wrap(QP_EX, |offset| offset as u64, |offset, _, _| left -= offset));
+        assert!(lasting.wrap(QP_EX, |offset| offset as u64, |site, _, _| left -= site.offset()));
         assert_eq!(left, 352, "all but ibv_qp_ex.wr_flush are wrapped");
     }
 }

@@ -5,6 +5,7 @@
 
 mod hooks;
 mod slots;
+pub mod syscall;
 
 pub use hooks::{Entry, PRIVATE, Site, THUNK_BYTES, THUNKS_MAX, is_thunk_of};
 pub use slots::{CHUNKS_MAX, CqSlot, Owner, Pool, QUEUES_MAX, QpSlot, Slot};
@@ -22,7 +23,14 @@ pub const MARK: u64 = 0x40000;
 /// The offset of the [`Table`].
 pub const TABLE: u64 = MARK + 0x1000;
 /// The size of the region. Only the pages that are used take memory.
+///
+/// From [`RESERVED`] on, the target maps it without access, and the wrappers open each part when they first need it.
+/// Otherwise `mlockall` would pin it all.
 pub const BYTES: u64 = (TABLE + size_of::<Table>() as u64).next_multiple_of(0x1000);
+/// See [`BYTES`].
+pub const RESERVED: u64 = TABLE + core::mem::offset_of!(Table, claims) as u64;
+/// The offset of the first slot of a CQ.
+pub const CQ_SLOTS: u64 = TABLE + core::mem::offset_of!(Table, cq_slots) as u64;
 /// The bits of [`Lasting::lock`] that hold a thread's id.
 pub const LOCK_OWNER: u64 = 0x3fff_ffff;
 
@@ -38,8 +46,12 @@ pub struct Lasting {
     pub resolver: Word,
     /// That of the vDSO's clock_gettime.
     pub clock: Word,
+    /// The signal mask of a borrowed thread, which it puts back itself.
+    pub signal_mask: Word,
+    /// Whether a provider's ibv_wc_read_opcode is not to be believed.
+    pub garbled_opcodes: Word,
     /// The start and end of each provider's code.
-    pub providers: [[Word; 2]; 14],
+    pub providers: [[Word; 2]; 13],
     pub entries: [Entry; THUNKS_MAX],
 }
 
@@ -52,6 +64,21 @@ pub struct Pace {
     /// When the timed requests so far will have been paid for, at the rate that is allowed.
     pub paid_ns: Word,
 }
+
+/// The function pointers that a borrowed thread is to replace, each only if it still is what the tracer read.
+#[derive(FromBytes, KnownLayout)]
+#[repr(C)]
+pub struct Swaps {
+    pub next: Word,
+    pub len: Word,
+    /// The address of each pointer, its old value and its new one.
+    pub list: [[Word; 3]; 1024],
+}
+
+/// The buckets of the table of claims, which only a CQ that cannot tell a completion's QP needs.
+#[derive(FromBytes, KnownLayout)]
+#[repr(C, align(4096))]
+pub struct ClaimTable(pub [Claims; CLAIM_BUCKETS as usize]);
 
 /// All that the wrappers and the tracer share. What follows `lasting` is zeros when a tracer begins.
 #[derive(FromBytes, KnownLayout)]
@@ -66,11 +93,13 @@ pub struct Table {
     pub forked_calls: Word,
     /// How often a second thread could not wait for the first to finish counting.
     pub races: Word,
-    /// Whether a provider's ibv_wc_read_opcode is not to be believed.
-    pub garbled_opcodes: Word,
+    pub swaps: Swaps,
     index: slots::Index,
-    pub claims: [Claims; CLAIM_BUCKETS as usize],
-    pub cqs: Pool<CqSlot, QUEUES_MAX>,
-    pub qps: Pool<QpSlot, QUEUES_MAX>,
-    pub chunks: Pool<Chunk, CHUNKS_MAX>,
+    cq_ids: slots::Ids<QUEUES_MAX>,
+    qp_ids: slots::Ids<QUEUES_MAX>,
+    chunk_ids: slots::Ids<CHUNKS_MAX>,
+    pub claims: ClaimTable,
+    cq_slots: slots::Items<CqSlot, QUEUES_MAX>,
+    qp_slots: slots::Items<QpSlot, QUEUES_MAX>,
+    chunks: slots::Items<Chunk, CHUNKS_MAX>,
 }

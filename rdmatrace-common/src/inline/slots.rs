@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, KnownLayout};
 
-use super::Table;
+use super::{Table, syscall};
 use crate::tables::{CHUNK_REQUESTS, Chunk, Cq, Identity, Key, MAX_RING, Qp, RING_BUDGET};
 use crate::word::Word;
 
@@ -66,7 +66,7 @@ pub trait Slot: Sized + 'static {
     /// Which queue it is for.
     fn identity(&self) -> &Identity;
     /// Where slots of this kind come from.
-    fn pool(table: &Table) -> &Pool<Self, QUEUES_MAX>;
+    fn pool(table: &Table) -> Pool<'_, Self, QUEUES_MAX>;
 }
 
 impl Slot for QpSlot {
@@ -76,8 +76,8 @@ impl Slot for QpSlot {
     }
 
     #[inline(always)]
-    fn pool(table: &Table) -> &Pool<Self, QUEUES_MAX> {
-        &table.qps
+    fn pool(table: &Table) -> Pool<'_, Self, QUEUES_MAX> {
+        Pool { ids: &table.qp_ids, items: &table.qp_slots.0 }
     }
 }
 
@@ -88,52 +88,64 @@ impl Slot for CqSlot {
     }
 
     #[inline(always)]
-    fn pool(table: &Table) -> &Pool<Self, QUEUES_MAX> {
-        &table.cqs
+    fn pool(table: &Table) -> Pool<'_, Self, QUEUES_MAX> {
+        Pool { ids: &table.cq_ids, items: &table.cq_slots.0 }
     }
 }
 
-/// `N` items, each all zeros until it is taken. An id is an index plus one.
+/// Which ids of a [`Pool`] are in use.
 #[derive(FromBytes, KnownLayout)]
 #[repr(C)]
-pub struct Pool<T, const N: usize> {
+pub(super) struct Ids<const N: usize> {
     /// How many were ever taken for the first time.
     fresh: Word,
     /// How many ids were put in `free`, and how many of those were taken again.
     freed: Word,
     reused: Word,
     free: [Word; N],
-    items: [T; N],
 }
 
-impl<T, const N: usize> Pool<T, N> {
+/// The items of a [`Pool`].
+#[derive(FromBytes, KnownLayout)]
+#[repr(C, align(4096))]
+pub struct Items<T, const N: usize>([T; N]);
+
+/// `N` items, each all zeros until it is taken. An id is an index plus one.
+pub struct Pool<'a, T, const N: usize> {
+    ids: &'a Ids<N>,
+    items: &'a [T; N],
+}
+
+impl<'a, T, const N: usize> Pool<'a, T, N> {
     /// The item `id`.
     #[inline(always)]
-    pub fn get(&self, id: u64) -> Option<&T> {
+    pub fn get(&self, id: u64) -> Option<&'a T> {
         self.items.get(id.wrapping_sub(1) as usize)
     }
 
     /// The items that were ever taken, with their ids.
-    pub fn used(&self) -> impl Iterator<Item = (u64, &T)> {
-        (1..).zip(&self.items).take(self.fresh.get() as usize)
+    pub fn used(&self) -> impl Iterator<Item = (u64, &'a T)> + use<'a, T, N> {
+        (1..).zip(self.items).take(self.ids.fresh.get() as usize)
     }
 
     /// The id of an item that nobody else has, if one is left.
     #[cold]
     #[inline(never)]
     pub fn take(&self) -> Option<u64> {
+        let ids = self.ids;
         // A bound on the tries, since the target may have written anything here.
         for _ in 0..N {
-            let reused = self.reused.get();
-            if reused >= self.freed.get() {
+            let reused = ids.reused.get();
+            if reused >= ids.freed.get() {
                 break;
             }
-            let id = self.free[reused as usize % N].get();
-            if self.reused.compare_and_set(reused, reused + 1) {
+            let id = ids.free[reused as usize % N].get();
+            if ids.reused.compare_and_set(reused, reused + 1) {
                 return Some(id);
             }
         }
-        Some(self.fresh.fetch_add(1).wrapping_add(1)).filter(|id| *id <= N as u64)
+        let id = ids.fresh.fetch_add(1).wrapping_add(1);
+        syscall::make_writable(self.get(id)?).then_some(id)
     }
 
     /// Clears the item `id`, which nothing uses any more, and lets it be taken again.
@@ -141,13 +153,19 @@ impl<T, const N: usize> Pool<T, N> {
         let Some(item) = self.get(id) else { return };
         // SAFETY: every kind of item is made of cells that take any bytes.
         unsafe { core::ptr::from_ref(item).cast_mut().write_bytes(0, 1) };
-        let freed = self.freed.get();
-        self.free[freed as usize % N].set(id);
-        self.freed.fetch_add(1);
+        let freed = self.ids.freed.get();
+        self.ids.free[freed as usize % N].set(id);
+        self.ids.freed.fetch_add(1);
     }
 }
 
 impl Table {
+    /// Where the later pieces of rings come from.
+    #[inline(always)]
+    pub fn chunk_pool(&self) -> Pool<'_, Chunk, CHUNKS_MAX> {
+        Pool { ids: &self.chunk_ids, items: &self.chunks.0 }
+    }
+
     /// Way `turn` of those that can lead to the slot of `key`, and the hash that it would hold.
     ///
     /// The first ways of one context's QPs lie side by side, which spares the caches.
@@ -212,9 +230,9 @@ impl Table {
         }
         let id = slot.chunks.get(number as usize)?;
         if make && !id.is_set() {
-            id.compare_and_set(0, self.chunks.take()?);
+            id.compare_and_set(0, self.chunk_pool().take()?);
         }
-        self.chunks.get(id.get())
+        self.chunk_pool().get(id.get())
     }
 
     /// The queue of `slot` is gone.

@@ -3,6 +3,7 @@
 //! So a new QP is counted from its first request, and a pointer that the provider replaces at RTS is wrapped again,
 //! with no word from the tracer. The control calls themselves are counted by the probes.
 
+use rdmatrace_common::calls::AFTER_WRAPPED_CALL;
 use rdmatrace_common::count::life;
 use rdmatrace_common::functions::{CQ_EX, Field, Function, Pointers, QP_EX, Role};
 use rdmatrace_common::inline::{CqSlot, Entry, QpSlot, Site, is_thunk_of};
@@ -11,7 +12,7 @@ use rdmatrace_common::verbs;
 
 use crate::engine::Inside;
 use crate::slots::{self, key};
-use crate::{base, is_active, leave, original, read, repoint, table};
+use crate::{base, is_active, leave, read, repoint, table};
 
 const PAGE_BYTES: u64 = 4096;
 
@@ -23,7 +24,7 @@ pub extern "C" fn call(first: u64, second: u64, third: u64, d: u64, e: u64, entr
     let qp = matches!(role, Role::ModifyQp | Role::DestroyQp).then(|| read::<verbs::Qp>(first));
     let qp_slot = table().find::<QpSlot>(qp.map_or(key(Key::SRQ, first), |qp| Key::of_qp(0, &qp)));
     let cq_slot = table().find::<CqSlot>(key(Key::CQ, first));
-    let result = original(entry)(first, second, third, d, e);
+    let result = call_original([first, second, third, d, e], entry);
     if !is_active() || if role.creates() { result == 0 } else { result as i32 != 0 } {
         return result;
     }
@@ -61,6 +62,21 @@ pub extern "C" fn call(first: u64, second: u64, third: u64, d: u64, e: u64, entr
     result
 }
 
+/// The probes take the original's exit for that of the call which led here, and know it by what it returns to.
+#[inline(always)]
+fn call_original([a, b, c, d, e]: [u64; 5], entry: &Entry) -> u64 {
+    let result;
+    // SAFETY: it is the call that `original` makes, and then an instruction that does nothing.
+    unsafe {
+        core::arch::asm!(
+            "call rax", ".quad {mark}", mark = const AFTER_WRAPPED_CALL,
+            in("rdi") a, in("rsi") b, in("rdx") c, in("rcx") d, in("r8") e, in("r9") entry,
+            inlateout("rax") entry.original.get() => result, clobber_abi("C"),
+        );
+    }
+    result
+}
+
 fn each_cq(qp: &verbs::Qp, visit: impl Fn(&CqSlot)) {
     qp.each_cq(|address| table().find(key(Key::CQ, address)).into_iter().for_each(&visit));
 }
@@ -84,7 +100,7 @@ fn wrap(object: u64, pointers: Pointers, is_extended: bool) {
         if !table().lasting.wrap(
             pointers,
             |offset| read(at(offset)),
-            |offset, old, new| _ = repoint(at(offset), old, new),
+            |site, old, new| _ = repoint(at(site.offset()), old, new),
         ) {
             table().shared.unlisted_calls.fetch_add(1);
         }

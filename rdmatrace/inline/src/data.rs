@@ -85,7 +85,9 @@ pub extern "C" fn poll_one<const FIRST: bool>(
         ask(address, cq, Field::QpNum);
         if cq.present.status.is_set() {
             ask(address, cq, Field::VendorError);
-        } else if !table().garbled_opcodes.is_set() && verbs::is_receive(ask(address, cq, Field::Opcode)) {
+        } else if !table().lasting.garbled_opcodes.is_set()
+            && verbs::is_receive(ask(address, cq, Field::Opcode))
+        {
             ask(address, cq, Field::ByteLen);
             ask(address, cq, Field::Flags);
         }

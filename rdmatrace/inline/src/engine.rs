@@ -8,7 +8,7 @@ use core::mem::offset_of;
 use core::sync::atomic::{Ordering, compiler_fence};
 
 use rdmatrace_common::count::{Engine, claims};
-use rdmatrace_common::inline::{Owner, QpSlot};
+use rdmatrace_common::inline::{Owner, QpSlot, Slot, syscall};
 use rdmatrace_common::tables::{Chunk, Claims, Cq, Qp, Shared};
 use rdmatrace_common::word::Word;
 use zerocopy::FromBytes;
@@ -21,8 +21,8 @@ const HANDING_OVER: u64 = 1;
 const EVERYONE: u64 = 2;
 /// Far longer than a store takes to reach the other cores.
 const VISIBLE_NS: u64 = 20_000;
-/// The longest that a thread waits for the owner, which may have been preempted.
-const HANDOVER_NS: u64 = 200_000_000;
+/// The longest that a thread waits for the owner, which may have been preempted. It sleeps meanwhile.
+const HANDOVER_NS: u64 = 50_000_000;
 
 /// On average, a process's timed requests are this far apart at the least. Each reads the clock twice.
 const TIMED_EVERY_NS: u64 = 10_000;
@@ -110,6 +110,8 @@ fn claim(owner: &Owner, me: u64) -> bool {
         if waited_ns > VISIBLE_NS && (!owner.busy.is_set() || waited_ns > HANDOVER_NS) {
             table().races.fetch_add(owner.busy.get());
             owner.thread.set(EVERYONE);
+        } else if waited_ns > VISIBLE_NS {
+            syscall::sleep(VISIBLE_NS);
         }
         core::hint::spin_loop();
     }
@@ -239,11 +241,11 @@ impl<const ALONE: bool> Engine for Inside<ALONE> {
 
     #[inline(always)]
     fn qp<'a>(self, id: u64) -> Option<&'a Qp> {
-        table().qps.get(id).map(|slot| &slot.qp).filter(|qp| qp.identity.born_ns.is_set())
+        QpSlot::pool(table()).get(id).map(|slot| &slot.qp).filter(|qp| qp.identity.born_ns.is_set())
     }
 
     #[inline(always)]
     fn claims<'a>(self, index: u32) -> Option<&'a Claims> {
-        table().claims.get(index as usize)
+        table().claims.0.get(index as usize)
     }
 }

@@ -1,6 +1,6 @@
 //! The wrappers that run inside a target, in place of its provider's function pointers.
 //!
-//! They have no imports, relocations or data of their own, make no system call, and cannot panic. The tracer copies
+//! They have no imports, relocations or data of their own, and cannot panic. The tracer copies
 //! this code to the start of the region, so the table is at a fixed distance from it.
 
 #![no_std]
@@ -13,7 +13,7 @@ mod slots;
 use core::sync::atomic::{AtomicU64, Ordering};
 
 use rdmatrace_common::functions::{Function, Role};
-use rdmatrace_common::inline::{Entry, LOCK_OWNER, MARK, Site, TABLE, Table};
+use rdmatrace_common::inline::{Entry, LOCK_OWNER, MARK, Site, TABLE, Table, syscall};
 use rdmatrace_common::verbs;
 
 /// Every wrapper, and every function that one wraps: on x86-64 it does no harm to pass more arguments than are taken.
@@ -70,11 +70,12 @@ fn is_active() -> bool {
     has_tracer() && is_marked()
 }
 
-/// The function that `entry` stands for.
+/// Calls the function that `entry` stands for. A tripwire on it knows by the sixth argument that a wrapper calls.
 #[inline(always)]
-fn original(entry: &Entry) -> extern "C" fn(u64, u64, u64, u64, u64) -> u64 {
+fn original(entry: &Entry) -> impl Fn(u64, u64, u64, u64, u64) -> u64 {
     // SAFETY: it was the pointer that the thunk has replaced, and is never zero in an entry that is in use.
-    unsafe { core::mem::transmute(entry.original.get()) }
+    let function: Wrapper = unsafe { core::mem::transmute(entry.original.get()) };
+    move |a, b, c, d, e| function(a, b, c, d, e, entry)
 }
 
 /// Puts the original pointer back where this call came through, and makes the call.
@@ -108,9 +109,30 @@ fn holder(first: u64, function: Function, offset: i64) -> u64 {
     }
 }
 
-/// The entry point: what a thunk jumps to the first time. It finds the entry's own wrapper.
+/// Where the tracer sends a thread that has hit a tripwire, with its signals blocked. The thread replaces the listed
+/// pointers, which only one of the process's own can do atomically, and then makes its call through the wrapper.
+#[unsafe(no_mangle)]
+pub extern "C" fn install(a: u64, b: u64, c: u64, d: u64, e: u64, entry: &Entry) -> u64 {
+    let swaps = &table().swaps;
+    // If an object has just been unmapped, the tracer catches the fault and starts this function again.
+    while swaps.next.get() < swaps.len.get()
+        && let Some([address, old, new]) = swaps.list.get(swaps.next.fetch_add(1) as usize)
+    {
+        repoint(address.get(), old.get(), new.get());
+    }
+    syscall::set_signal_mask(&table().lasting.signal_mask);
+    first_call(a, b, c, d, e, entry)
+}
+
+/// What a thunk jumps to the first time.
 #[unsafe(no_mangle)]
 pub extern "C" fn resolve(a: u64, b: u64, c: u64, d: u64, e: u64, entry: &Entry) -> u64 {
+    first_call(a, b, c, d, e, entry)
+}
+
+/// Finds the entry's own wrapper, and calls that. It is private, because a call to an export would need a relocation.
+#[inline(always)]
+fn first_call(a: u64, b: u64, c: u64, d: u64, e: u64, entry: &Entry) -> u64 {
     // A table of these would need relocations, so each is made opaque and stays a computed address.
     let pick = |wrapper: Wrapper| core::hint::black_box(wrapper);
     let wrapper = match Site(entry.site.get()).function().map(|function| function.role) {

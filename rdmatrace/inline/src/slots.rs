@@ -1,7 +1,7 @@
 //! Finds the slot of a queue, and gives one to a queue that is first seen in use.
 
 use rdmatrace_common::count::life;
-use rdmatrace_common::inline::{CqSlot, QpSlot};
+use rdmatrace_common::inline::{CqSlot, QpSlot, syscall};
 use rdmatrace_common::tables::{Cq, Key};
 use rdmatrace_common::verbs;
 
@@ -59,6 +59,7 @@ pub fn qp_numbered(cq: &Cq, qp_num: u32) -> Option<&'static QpSlot> {
 #[cold]
 #[inline(never)]
 pub fn take_cq(address: u64, late: bool, needs_claims: bool) -> Option<&'static CqSlot> {
+    let needs_claims = needs_claims && syscall::make_writable(&table().claims.0);
     table().take(key(Key::CQ, address), late, now_ns(), |slot: &CqSlot| {
         life::cq_began(&slot.cq, read(address), needs_claims)
     })

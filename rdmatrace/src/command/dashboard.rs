@@ -1,7 +1,6 @@
 //! `rdmatrace` on a terminal: feeds the dashboard from a live run.
 
-use std::fs::File;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, LineWriter};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Instant, SystemTime};
@@ -13,8 +12,10 @@ use super::live::{Ending, Run, Step, failure_status, write_json};
 use super::transcript::Transcript;
 use crate::cli::LiveArgs;
 use crate::model::Report;
+use crate::os::private_file;
+use crate::os::stream::stdout;
 use crate::output::text;
-use crate::source::caller;
+use crate::source::launch::Output;
 use crate::tui::{Dashboard, Options, Request, keys};
 
 /// Whether standard output is a terminal that a dashboard can be drawn on.
@@ -26,8 +27,7 @@ pub fn has_terminal() -> bool {
 pub fn export(dashboard: &Dashboard, report: &Report) {
     let stamp = humantime::format_rfc3339_millis(SystemTime::now()).to_string().replace(['-', ':'], "");
     let path = PathBuf::from(format!("rdmatrace-{stamp}.json"));
-    let file = caller::create_new(&path, &mut File::options()).map_err(anyhow::Error::from);
-    dashboard.remark(match file.and_then(|file| write_json(file, report)) {
+    dashboard.remark(match private_file::replace(&path, |file| write_json(file, report)) {
         Ok(()) => format!("Saved {}", path.display()),
         Err(error) => {
             format!("Cannot save {}: {error}; start in a folder that you may write", path.display())
@@ -69,7 +69,7 @@ pub async fn run(args: LiveArgs) -> Result<ExitCode> {
     let ending: Ending = ending?;
     ending.mention_running_command();
     closed?;
-    let out = &mut io::stdout().lock();
+    let out = &mut LineWriter::new(stdout());
     // Whoever quits has seen the numbers. A run that ended by itself may have been too short to read.
     for report in sitting.earlier.iter().chain(sitting.quit.then_some(&ending.report)) {
         text::write_findings(out, report)?;
@@ -85,7 +85,8 @@ pub async fn run(args: LiveArgs) -> Result<ExitCode> {
 impl Sitting {
     /// Feeds the dashboard, and returns the run that was shown last.
     async fn follow(&mut self, transcript: Option<&Transcript>) -> Result<Run> {
-        let mut run = Run::start(&self.args, transcript.map(Transcript::writer).transpose()?).await?;
+        let output = transcript.map(Transcript::writer).transpose()?.map_or(Output::Shared, Output::Detached);
+        let mut run = Run::start(&self.args, output).await?;
         loop {
             let request = tokio::select! {
                 step = run.next() => match step {
@@ -128,7 +129,7 @@ impl Sitting {
         let options =
             if pid.is_some() { Options { keys: keys::PICKED, ..options(&args) } } else { options(&args) };
         self.dashboard.remark(format!("{} ...", options.waiting));
-        match Run::start(&args, None).await {
+        match Run::start(&args, Output::Shared).await {
             Ok(next) => {
                 self.dashboard.start_over(options);
                 let left = mem::replace(run, next).finish().await?.report;

@@ -65,7 +65,7 @@ fn tracing(checkup: &mut Checkup, dump: &Dump) {
         Err(error) => checkup.add(Failed, "probes", format!("{error:#}")),
     };
     let mut draft = Draft::default();
-    drop(kernel::open(Engine::Passive, false, &mut draft));
+    drop(kernel::Kernel::open(Engine::Passive, false, &mut draft));
     match draft.world.health.gaps.first() {
         None => checkup.add(Good, "kernel", "connections and asynchronous errors can be counted"),
         Some(gap) => checkup

@@ -14,8 +14,10 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use crate::analysis::State;
 use crate::cli::{LiveArgs, usage};
 use crate::model::{Engine, Frame, Report, Severity};
-use crate::source::sampler::{Launched, Plan, Sampler, Target};
-use crate::source::{caller, launch};
+use crate::os::stream::{Stream, stderr};
+use crate::os::{caller, private_file};
+use crate::source::launch;
+use crate::source::sampler::{Plan, Sampler, Target};
 
 /// The exit status for `--fail-on`.
 const FOUND: u8 = 3;
@@ -32,12 +34,9 @@ pub enum Step {
 pub struct Run {
     pub state: State,
     sampler: Sampler,
-    json: Option<(PathBuf, File)>,
+    /// The path given to `--json`, and that file if it is a stream.
+    json: Option<(PathBuf, Option<File>)>,
     fail_on: Option<Severity>,
-    interrupt: Signal,
-    terminate: Signal,
-    /// None under nohup.
-    hangup: Option<Signal>,
     window: Signal,
     /// After SIGUSR1, the frames to go until the state holds all that happened before the signal.
     window_ends_in: Option<usize>,
@@ -46,15 +45,18 @@ pub struct Run {
 /// The end of a run.
 pub struct Ending {
     pub report: Report,
-    pub launched: Option<Launched>,
+    /// The pid of a launched command that was left running.
+    running: Option<u32>,
     pub status: ExitCode,
 }
 
 impl Ending {
     /// Says on standard error that a launched command was left running, if it was.
     pub fn mention_running_command(&self) {
-        if let Some(Launched::Running { pid }) = self.launched {
-            let _ = writeln!(io::stderr(), "rdmatrace: the command is still running, untraced, as pid {pid}");
+        if let Some(pid) = self.running {
+            let _ = stderr().write_all(
+                format!("rdmatrace: the command is still running, untraced, as pid {pid}\n").as_bytes(),
+            );
         }
     }
 }
@@ -72,13 +74,18 @@ fn unwritable(path: &Path, option: &str) -> String {
     format!("cannot write {path:?}; give {option} a path that you may write")
 }
 
-fn open(path: &Path, option: &str) -> Result<File> {
-    caller::open_or_create(path).with_context(|| unwritable(path, option))
+/// Opens the `--json` file if it is a stream, and else makes sure that it can be replaced when the run ends.
+fn claim_json(path: &Path) -> Result<(PathBuf, Option<File>)> {
+    let claim = || match private_file::open_stream(path)? {
+        None => private_file::create_beside(path).map(|_| None),
+        stream => Ok(stream),
+    };
+    Ok((path.to_owned(), claim().with_context(|| unwritable(path, "--json"))?))
 }
 
 /// Refuses a ready file that cannot be made, before anything is launched or attached to.
 fn check_ready_file(path: &Path) -> Result<()> {
-    let folder = Path::new(".").join(path).with_file_name("");
+    let folder = private_file::folder_of(path);
     let checked = match path.metadata() {
         Ok(file) if file.is_dir() => Err(Errno::EISDIR),
         found => faccessat(
@@ -91,15 +98,9 @@ fn check_ready_file(path: &Path) -> Result<()> {
     checked.map_err(io::Error::from).with_context(|| unwritable(path, "--ready-file"))
 }
 
-/// SIGHUP, unless whoever started us has it ignored.
-fn hangups() -> Result<Option<Signal>> {
-    let ignored = procfs::process::Process::myself()?.status()?.sigign;
-    Ok((ignored >> (libc::SIGHUP - 1) & 1 == 0).then(|| signal(SignalKind::hangup())).transpose()?)
-}
-
 impl Run {
-    /// Attaches or launches, and returns once counting has begun. A launched command writes to `output`, if given.
-    pub async fn start(args: &LiveArgs, output: Option<File>) -> Result<Self> {
+    /// Attaches or launches, and returns once counting has begun. A launched command writes to `output`.
+    pub async fn start(args: &LiveArgs, output: launch::Output) -> Result<Self> {
         let target = match (&args.pids[..], &args.command[..]) {
             ([], []) => Target::Host,
             (pids, []) => Target::Pids(pids.to_vec()),
@@ -113,31 +114,20 @@ impl Run {
             (_, engine) => engine.unwrap_or_default(),
         };
         args.ready_file.as_deref().map(check_ready_file).transpose()?;
-        let json = args
-            .json
-            .as_ref()
-            .map(|path| open(path, "--json").map(|file| (path.clone(), file)))
-            .transpose()?;
-        let [interrupt, terminate, window] =
-            [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::user_defined1()].map(signal);
-        let (interrupt, terminate, hangup, window) = (interrupt?, terminate?, hangups()?, window?);
+        let json = args.json.as_deref().map(claim_json).transpose()?;
+        let window = signal(SignalKind::user_defined1())?;
+        // Past `ulimit -f`, a write then fails as on a full disk, where this signal would kill us.
+        drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
         let (interval, duration, sysfs_root) = (args.interval, args.duration, args.sysfs_root.clone());
         let sampler = Sampler::start(Plan { target, engine, interval, duration, sysfs_root }).await?;
-        if let Some(path) = &args.ready_file {
-            open(path, "--ready-file")?;
+        if let Some(path) = &args.ready_file
+            && let Err(error) = caller::create_new(path, &mut File::options())
+            && error.kind() != io::ErrorKind::AlreadyExists
+        {
+            return Err(error).with_context(|| unwritable(path, "--ready-file"));
         }
         let state = State::new(sampler.origin.clone());
-        Ok(Self {
-            state,
-            sampler,
-            json,
-            fail_on: args.fail_on,
-            interrupt,
-            terminate,
-            hangup,
-            window,
-            window_ends_in: None,
-        })
+        Ok(Self { state, sampler, json, fail_on: args.fail_on, window, window_ends_in: None })
     }
 
     /// The next step, or none after the last frame. It is safe to cancel.
@@ -152,42 +142,48 @@ impl Run {
                     return frame.inspect(|frame| self.state.step(frame)).map(|frame| Step::Frame(Box::new(frame)));
                 }
                 _ = self.window.recv() => self.window_ends_in = Some(self.sampler.hurry()),
-                _ = self.interrupt.recv() => self.stop(),
-                _ = self.terminate.recv() => self.stop(),
-                Some(()) = async { self.hangup.as_mut()?.recv().await } => self.stop(),
             }
         }
     }
 
-    /// Asks for the last frame now.
-    pub fn stop(&self) {
-        self.sampler.stop();
+    /// Stops, takes in the remaining frames, detaches, and writes the `--json` report. A launched command runs on.
+    pub async fn finish(self) -> Result<Ending> {
+        self.end(false).await
     }
 
-    /// Stops, takes in the remaining frames, detaches, and writes the `--json` report.
-    pub async fn finish(mut self) -> Result<Ending> {
-        self.stop();
+    /// Likewise, when the output has failed. A launched command is waited for, or a job's launcher would take it for over.
+    pub async fn abandon(self) -> Result<Ending> {
+        self.end(true).await
+    }
+
+    async fn end(mut self, waits_for_command: bool) -> Result<Ending> {
+        self.sampler.stop();
         while self.next().await.is_some() {}
-        let launched = self.sampler.finish()?;
-        let report = self.state.report();
-        if let Some((path, file)) = self.json {
-            write_json(file, &report).with_context(|| format!("cannot write the report to {path:?}"))?;
+        let (mut child, report) = (self.sampler.finish()?, self.state.report());
+        let written = self.json.map(|(path, stream)| {
+            let written = match stream {
+                Some(stream) => write_json(Stream(stream), &report),
+                None => private_file::replace(&path, |file| write_json(file, &report)),
+            };
+            written.with_context(|| format!("cannot write the report to {path:?}"))
+        });
+        if let Some(child) = child.as_mut().filter(|_| waits_for_command) {
+            child.wait().await;
         }
-        let command_status = match launched {
-            Some(Launched::Exited { status }) => status,
-            _ => 0,
-        };
-        let status = failure_status(&report, self.fail_on).unwrap_or(command_status).into();
-        Ok(Ending { report, launched, status })
+        written.transpose()?;
+        let command_status = child.as_ref().and_then(|child| child.status);
+        let status = failure_status(&report, self.fail_on).or(command_status).unwrap_or(0).into();
+        Ok(Ending {
+            report,
+            running: child.filter(|_| command_status.is_none()).map(|child| child.pid),
+            status,
+        })
     }
 }
 
-/// Replaces the file's content only now, so that a run that fails to start loses no earlier report.
-pub fn write_json(file: File, report: &Report) -> Result<()> {
-    if file.metadata()?.is_file() {
-        file.set_len(0)?;
-    }
-    let mut out = BufWriter::new(file);
+/// Writes `report` to `out`, as JSON.
+pub fn write_json(out: impl Write, report: &Report) -> io::Result<()> {
+    let mut out = BufWriter::new(out);
     crate::output::json::write(&mut out, report)?;
-    Ok(out.flush()?)
+    out.flush()
 }

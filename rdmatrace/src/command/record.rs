@@ -1,19 +1,19 @@
 //! `rdmatrace record`: every frame into a file, then the final report.
 
-use std::fs::File;
 use std::io::{self, IsTerminal, Write};
-use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::live::{Run, Step};
 use crate::cli::{LiveArgs, usage};
+use crate::os::stream::{stderr, stdout};
+use crate::output::human::plain;
 use crate::output::{self, Format, Pattern};
 use crate::recording::{Destination, Rotation, Writer};
+use crate::source::launch::Output;
 
 /// What `record` takes.
 #[derive(Debug, clap::Args)]
@@ -30,32 +30,40 @@ pub struct RecordArgs {
     /// Keep only this many of those files, the latest
     #[arg(long, value_name = "N", requires = "rotate", value_parser = clap::value_parser!(u64).range(1..))]
     keep: Option<u64>,
+    /// Print no report at the end
+    #[arg(short, long)]
+    quiet: bool,
     #[command(flatten)]
     live: LiveArgs,
 }
 
 /// Records until the run ends.
 pub async fn run(args: RecordArgs) -> Result<ExitCode> {
-    let absolute = |path: &Path| std::path::absolute(path).ok();
-    if args.live.json.as_deref().is_some_and(|json| absolute(json) == absolute(&args.output)) {
-        return Err(usage("-o and --json name the same file; give each its own"));
-    }
-    // Past `ulimit -f`, a write then fails as on a full disk, where this signal would kill us.
-    let _too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
     let rotation = args.rotate.map(|size| Rotation { bytes: size.as_u64(), keep: args.keep });
     let destination = Destination::claim(&args.output, rotation, args.force)?;
+    if args.live.json.as_deref().is_some_and(|json| destination.includes(json)) {
+        return Err(usage("-o and --json name the same file; give each its own"));
+    }
     let takes_stdout = destination.is_stdout();
-    let command_output = takes_stdout.then(|| io::stderr().as_fd().try_clone_to_owned()).transpose()?;
-    let mut run = Run::start(&args.live, command_output.map(File::from)).await?;
-    if !takes_stdout && io::stderr().is_terminal() {
-        let _ = writeln!(io::stderr(), "rdmatrace: recording to {:?}; Ctrl-C ends it", args.output);
+    let mut run =
+        Run::start(&args.live, if takes_stdout { Output::ToStandardError } else { Output::Shared }).await?;
+    if !takes_stdout && !args.quiet && io::stderr().is_terminal() {
+        let _ = writeln!(stderr(), "rdmatrace: recording to {:?}; Ctrl-C ends it", args.output);
     }
     // Whatever becomes of the file, the run ends in order: it detaches, and writes the --json report.
     let recorded = follow(destination, &mut run).await;
-    let ending = run.finish().await?;
-    let out: Box<dyn Write> = if takes_stdout { Box::new(io::stderr()) } else { Box::new(io::stdout()) };
-    // The recording is the result, so a report that nobody reads is no failure.
-    let _ = output::write(out, &ending.report, Format::Text, &Pattern::default());
+    if let Err(error) = &recorded
+        && !args.live.command.is_empty()
+    {
+        let _ =
+            writeln!(stderr(), "rdmatrace: the command runs on untraced: {}", plain(&format!("{error:#}")));
+    }
+    let ending = if recorded.is_ok() { run.finish().await } else { run.abandon().await }?;
+    if !args.quiet {
+        let out: Box<dyn Write> = if takes_stdout { Box::new(stderr()) } else { Box::new(stdout()) };
+        // The recording is the result, so a report that nobody reads is no failure.
+        let _ = output::write(out, &ending.report, Format::Text, &Pattern::default());
+    }
     ending.mention_running_command();
     recorded.map(|()| ending.status)
 }

@@ -1,14 +1,16 @@
 //! `rdmatrace stat`: a line per interval, then the final report.
 
-use std::io::{self, Write};
+use std::io::{self, LineWriter, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
 
 use super::live::{Run, Step};
 use crate::cli::LiveArgs;
+use crate::os::stream::{stderr, stdout};
 use crate::output::lines::Lines;
 use crate::output::{self, Format, Pattern};
+use crate::source::launch::Output;
 
 /// What `stat` takes.
 #[derive(Debug, clap::Args)]
@@ -33,19 +35,20 @@ impl From<LiveArgs> for StatArgs {
 
 /// Prints until the run ends.
 pub async fn run(args: StatArgs) -> Result<ExitCode> {
-    let mut run = Run::start(&args.live, None).await?;
+    let mut run = Run::start(&args.live, Output::Shared).await?;
     let mut lines = Lines::new(args.relative);
     // Whatever becomes of the output, the run ends in order: it detaches, and writes the --json report.
     let followed = follow(&args, &mut run, &mut lines).await;
-    let ending = run.finish().await?;
+    let ending = if followed.is_ok() { run.finish().await } else { run.abandon().await }?;
     let printed = followed.and_then(|()| {
         if args.format == Format::Text {
-            lines.write_final(&mut io::stdout(), &ending.report)?;
-            writeln!(io::stdout())?;
+            let mut out = LineWriter::new(stdout());
+            lines.write_final(&mut out, &ending.report)?;
+            writeln!(out)?;
         } else if args.format.is_bare() {
-            lines.write_news(&mut io::stderr(), &ending.report)?;
+            lines.write_news(&mut LineWriter::new(stderr()), &ending.report)?;
         }
-        output::write(io::stdout(), &ending.report, args.format, &args.pattern)
+        output::write(stdout(), &ending.report, args.format, &args.pattern)
     });
     ending.mention_running_command();
     super::after_output(printed, ending.status)
@@ -72,7 +75,7 @@ async fn follow(args: &StatArgs, run: &mut Run, lines: &mut Lines) -> io::Result
                 lines.start_window();
             }
         }
-        io::stdout().write_all(&text)?;
+        stdout().write_all(&text)?;
     }
     Ok(())
 }

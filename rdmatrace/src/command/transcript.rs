@@ -11,7 +11,8 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::sys::wait::{self, Id, WaitPidFlag};
 
-use crate::source::caller;
+use crate::os::caller;
+use crate::os::stream::{stderr, stdout};
 
 /// How much of the end the dashboard shows.
 const SHOWN_BYTES: u64 = 32 << 10;
@@ -63,10 +64,10 @@ impl Transcript {
         let kept = || format!("the command's output is in {}", self.path.display());
         let (bytes, whole) = self.end(PRINTED_BYTES).with_context(kept)?;
         let line_end = if bytes.last().is_some_and(|last| *last != b'\n') { &b"\n"[..] } else { &[] };
-        io::stdout().write_all(&[&bytes, line_end].concat()).with_context(kept)?;
+        stdout().write_all(&[&bytes, line_end].concat()).with_context(kept)?;
         if finished && whole {
             return fs::remove_file(&self.path).with_context(kept);
         }
-        Ok(writeln!(io::stderr(), "rdmatrace: {}", kept())?)
+        Ok(writeln!(stderr(), "rdmatrace: {}", kept())?)
     }
 }

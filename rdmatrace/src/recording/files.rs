@@ -4,15 +4,12 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use tempfile::NamedTempFile;
 
-use crate::source::caller;
-
-/// Recordings hold addresses and memory keys.
-const PRIVATE: u32 = 0o600;
+use crate::os::private_file;
 
 /// When to begin another file, and how many to keep.
 #[derive(Clone, Copy, Debug)]
@@ -27,39 +24,32 @@ pub struct Destination {
     path: PathBuf,
     pub(super) rotation: Option<Rotation>,
     force: bool,
-    /// The first file, open and empty, and its name until the run begins, if we made it.
-    first: Option<(File, Option<PathBuf>)>,
+    /// The first file, open and empty, until the run begins.
+    first: Option<First>,
+}
+
+#[derive(Debug)]
+enum First {
+    Stream(File),
+    Unnamed(NamedTempFile),
 }
 
 impl Destination {
     /// Makes sure that `path` can be written, or takes standard output for `-`. With `force`, files are replaced.
     pub fn claim(path: &Path, rotation: Option<Rotation>, force: bool) -> Result<Self> {
         let mut destination = Self { path: path.to_owned(), rotation, force, first: None };
-        let kind = fs::metadata(path).map(|file| file.file_type()).ok();
-        let stream = if destination.is_stdout() {
-            Some(io::stdout().as_fd().try_clone_to_owned().map(File::from))
-        } else {
-            kind.filter(|kind| kind.is_fifo() || kind.is_char_device())
-                .map(|_| File::options().write(true).open(path))
+        let stream = match destination.is_stdout() {
+            true => Some(io::stdout().as_fd().try_clone_to_owned()?.into()),
+            false => private_file::open_stream(path).map_err(|error| unwritable(path, &error))?,
         };
         destination.first = Some(match stream {
             Some(_) if rotation.is_some() => {
                 bail!("{path:?} is not a file, so it cannot be rotated; drop --rotate")
             }
-            Some(stream) => (stream.with_context(|| format!("cannot write to {path:?}"))?, None),
-            // Replacing it would remove the link, and that may be /dev/stdout.
-            None if path.is_symlink() => {
-                bail!("{path:?} is a link; give -o a file's own name, or - for standard output")
-            }
-            None if kind.is_some_and(|kind| !kind.is_file()) => {
-                bail!("{path:?} is not a file; give -o a file's name")
-            }
+            Some(stream) => First::Stream(stream),
+            None if !force && let Some(taken) = destination.existing_file() => return Err(exists(&taken)),
             None => {
-                if let Some(later) = destination.later_part().filter(|_| rotation.is_some() && !force) {
-                    return Err(exists(&later));
-                }
-                let (file, name) = destination.create(path)?;
-                (file, Some(name))
+                First::Unnamed(private_file::create_beside(path).map_err(|error| unwritable(path, &error))?)
             }
         });
         Ok(destination)
@@ -91,41 +81,39 @@ impl Destination {
         [stem.as_os_str(), format!(".{part:04}").as_ref(), &ending].into_iter().collect::<OsString>().into()
     }
 
-    /// A file that rotation would run into, hours from now.
-    fn later_part(&self) -> Option<PathBuf> {
-        let folder = Path::new(".").join(&self.path).parent()?.to_owned();
-        fs::read_dir(folder).ok()?.flatten().find_map(|entry| {
-            let name = entry.file_name();
-            let text = name.to_string_lossy();
-            let mut parts = text.split('.').filter_map(|word| word.parse().ok()).map(|part| self.name(part));
-            parts.find(|part| part.file_name() == Some(&name))
-        })
+    /// Whether `path` is one of the files of this run, now or after a rotation.
+    pub fn includes(&self, path: &Path) -> bool {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let numbers =
+            name.split('.').filter_map(|word| word.parse().ok()).filter(|_| self.rotation.is_some());
+        let identity = private_file::identity(path);
+        let is_same = |part: u64| identity.is_some() && private_file::identity(&self.name(part)) == identity;
+        numbers.chain([0]).any(is_same) || (self.is_stdout() && path == Path::new("/dev/stdout"))
     }
 
-    /// Creates `path` or, if we may replace that, a file beside it. A new file has our mode and follows no link.
-    fn create(&self, path: &Path) -> Result<(File, PathBuf)> {
-        let name = match self.force {
-            true => path.with_added_extension(format!("{}.new", std::process::id())),
-            false => path.to_owned(),
-        };
-        match caller::create_new(&name, File::options().mode(PRIVATE)) {
-            Ok(file) => Ok((file, name)),
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Err(exists(&name)),
-            Err(error) => bail!("cannot create {path:?}: {error}; give -o a path that you may write"),
+    /// A file that the run would replace, even if only hours from now.
+    fn existing_file(&self) -> Option<PathBuf> {
+        if self.rotation.is_none() || self.path.exists() {
+            return Some(self.path.clone()).filter(|path| path.exists());
         }
+        let names = fs::read_dir(private_file::folder_of(&self.path)).ok()?.flatten();
+        names.map(|entry| self.path.with_file_name(entry.file_name())).find(|path| self.includes(path))
     }
 
     /// The file `part`, empty and under its name.
     pub(super) fn begin(&mut self, part: u64) -> Result<File> {
         let path = self.name(part);
-        let (file, name) = match self.first.take() {
-            Some(first) => first,
-            None => self.create(&path).map(|(file, name)| (file, Some(name)))?,
+        let file = match self.first.take() {
+            Some(First::Stream(stream)) => return Ok(stream),
+            Some(First::Unnamed(file)) => file,
+            None => private_file::create_beside(&path).map_err(|error| unwritable(&path, &error))?,
         };
-        if let Some(name) = name.filter(|name| *name != path) {
-            fs::rename(name, &path).with_context(|| format!("cannot replace {path:?}"))?;
+        match if self.force { file.persist(&path) } else { file.persist_noclobber(&path) } {
+            Err(failure) if failure.error.kind() == io::ErrorKind::AlreadyExists => Err(exists(&path)),
+            named => {
+                named.map_err(|failure| failure.error).with_context(|| format!("cannot replace {path:?}"))
+            }
         }
-        Ok(file)
     }
 
     /// Removes the file that is one too many, now that `part` holds a keyframe.
@@ -146,11 +134,8 @@ fn exists(path: &Path) -> anyhow::Error {
     anyhow::anyhow!("{path:?} exists; give -o another name, or add --force to replace it")
 }
 
-impl Drop for Destination {
-    /// A run that did not begin leaves no file.
-    fn drop(&mut self) {
-        if let Some((_, Some(name))) = &self.first {
-            let _ = fs::remove_file(name);
-        }
-    }
+fn unwritable(path: &Path, error: &io::Error) -> anyhow::Error {
+    anyhow::anyhow!(
+        "cannot create {path:?}: {error}; give -o a file that you may write, or - for standard output"
+    )
 }

@@ -12,6 +12,7 @@ use super::header::Header;
 use super::line::Line;
 use super::{Destination, LONGEST_LINE, LONGEST_STRETCH};
 use crate::model::{Frame, Origin, World};
+use crate::os::stream::Stream;
 
 /// A keyframe recurs after this many times its own size in other frames, so idle objects add next to nothing.
 const STRETCH_PER_KEY: u64 = 64;
@@ -120,7 +121,7 @@ impl Writer {
 
     fn put(&mut self, bytes: &[u8]) -> Result<()> {
         self.written += bytes.len() as u64;
-        self.file.write_all(bytes).with_context(|| {
+        Stream(&self.file).write_all(bytes).with_context(|| {
             let path = self.destination.name(self.part);
             format!("recording stopped with the earlier frames intact, as {path:?} cannot be written")
         })

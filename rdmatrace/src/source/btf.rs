@@ -9,6 +9,7 @@ use zerocopy::IntoBytes;
 const HEADER_WORDS: usize = 6;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const FUNCTION: u32 = 12;
 
 /// The types of the kernel, and of the modules that were added.
 pub struct Btf {
@@ -93,6 +94,15 @@ impl Btf {
             };
             Some((bits & 0xff_ffff) / 8 + within)
         })
+    }
+
+    /// The id of the function `name`.
+    pub fn function(&self, name: &str) -> Option<u32> {
+        let is_it = |start: &u32| {
+            let start = *start as usize;
+            self.words[start + 1] >> 24 & 0x1f == FUNCTION && self.is_named(self.words[start], name)
+        };
+        self.starts.iter().position(is_it).map(|index| index as u32 + 1)
     }
 
     /// The byte offset of a member in the struct `name`. `path` leads to it through embedded structs.

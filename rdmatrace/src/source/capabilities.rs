@@ -10,6 +10,7 @@ pub const BPF: Capability = ("CAP_BPF", 1 << 39 | SYS_ADMIN.1);
 pub const PERFMON: Capability = ("CAP_PERFMON", 1 << 38 | SYS_ADMIN.1);
 pub const CHECKPOINT_RESTORE: Capability = ("CAP_CHECKPOINT_RESTORE", 1 << 40 | SYS_ADMIN.1);
 pub const SYS_PTRACE: Capability = ("CAP_SYS_PTRACE", 1 << 19);
+pub const SYS_RESOURCE: Capability = ("CAP_SYS_RESOURCE", 1 << 24);
 pub const DAC_OVERRIDE: Capability = ("CAP_DAC_OVERRIDE", 1 << 1);
 pub const DAC_READ_SEARCH: Capability = ("CAP_DAC_READ_SEARCH", 1 << 2 | DAC_OVERRIDE.1);
 

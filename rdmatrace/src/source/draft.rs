@@ -205,7 +205,8 @@ impl Draft {
         frame
     }
 
-    fn forget_the_oldest(&mut self) {
+    /// Stops listing what ended longest ago, beyond the limits. The sources must have read its final counts.
+    pub fn forget_the_oldest(&mut self) {
         let kept = [DESTROYED_KEPT, DESTROYED_KEPT, DESTROYED_KEPT, REGIONS_KEPT, EXITED_KEPT];
         let oldest = |(ended, kept): (&mut VecDeque<Id>, usize)| {
             ended.drain(..ended.len().saturating_sub(kept)).collect::<Vec<_>>()

@@ -1,8 +1,8 @@
 //! Everything that reads the live system, and the sampler that turns it into frames.
 
+mod arch;
 pub mod bpf;
 pub mod btf;
-pub mod caller;
 mod capabilities;
 pub mod descriptor;
 pub mod draft;
@@ -15,7 +15,6 @@ pub mod sampler;
 mod session;
 pub mod surroundings;
 pub mod targets;
-pub mod tree;
 pub mod verbs;
 
 use draft::Draft;

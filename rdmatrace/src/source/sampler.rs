@@ -1,4 +1,4 @@
-//! Runs a session on a thread of its own, so that no output can keep a held target waiting.
+//! Runs a session on a thread of its own, so that no output can keep a signal or a held target waiting.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -35,18 +35,6 @@ pub struct Plan {
     pub sysfs_root: PathBuf,
 }
 
-/// What became of a launched command.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Launched {
-    Running {
-        pid: u32,
-    },
-    /// With the status that a shell would give.
-    Exited {
-        status: u8,
-    },
-}
-
 /// A running sampler.
 pub struct Sampler {
     pub origin: Origin,
@@ -54,8 +42,7 @@ pub struct Sampler {
     pub frames: mpsc::Receiver<Frame>,
     stop: Arc<Notify>,
     hurry: Arc<Notify>,
-    /// It leaves another, which sends the last frame and waits until everything is detached.
-    thread: JoinHandle<Result<JoinHandle<Option<Launched>>>>,
+    thread: JoinHandle<Result<Option<launch::Child>>>,
 }
 
 impl Sampler {
@@ -68,19 +55,20 @@ impl Sampler {
         let work = async move || {
             let (session, origin) = Session::begin(plan).await?;
             let _ = begun.send(origin);
-            let Ended { frame, launched, detaching } = session.run(&sender, &stopped, &hurried).await?;
-            Ok(thread::spawn(move || {
-                let _ = sender.blocking_send(frame);
-                drop((sender, detaching));
-                launched
-            }))
+            let Ended { frame, child, detaching } = session.run(&sender, &stopped, &hurried).await;
+            // The probes do not wait for the frame's reader, nor the frame for the kernel to remove them.
+            let detached = thread::spawn(move || drop(detaching));
+            let _ = sender.send(frame).await;
+            drop(sender);
+            join(detached);
+            Ok(child)
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let thread =
             thread::Builder::new().name("sampler".to_owned()).spawn(move || runtime.block_on(work()))?;
         match origin.await {
             Ok(origin) => Ok(Self { origin, frames, stop, hurry, thread }),
-            Err(_) => Err(join(thread).expect_err("a sampler that did not begin has failed")),
+            Err(_) => Err(join(thread).err().expect("a sampler that did not begin has failed")),
         }
     }
 
@@ -96,11 +84,11 @@ impl Sampler {
         queued + 1
     }
 
-    /// Waits until everything is detached.
-    pub fn finish(self) -> Result<Option<Launched>> {
+    /// Waits until everything is detached, and hands over the launched command.
+    pub fn finish(self) -> Result<Option<launch::Child>> {
         drop(self.frames);
         self.stop.notify_one();
-        join(self.thread).map(join)
+        join(self.thread)
     }
 }
 

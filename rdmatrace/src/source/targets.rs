@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::future;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::task::Poll;
 
 use anyhow::{Context, Result, bail};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use procfs::process::Stat;
 use tokio::io::unix::AsyncFd;
 
@@ -66,11 +67,26 @@ impl Targets {
         } else if pid == std::process::id() {
             bail!("{pid} is rdmatrace itself; give the pid of the program to trace");
         }
+        self.watch(draft, proc, status.name, named)
+    }
+
+    /// Lists the launched command, even if it has exited already.
+    pub fn add_child(&mut self, draft: &mut Draft, pid: u32) -> Result<Id> {
+        self.watch(draft, procfs::process::Process::new(pid as i32)?, String::new(), true)
+    }
+
+    fn watch(
+        &mut self,
+        draft: &mut Draft,
+        proc: procfs::process::Process,
+        comm: String,
+        named: bool,
+    ) -> Result<Id> {
+        let pid = proc.pid as u32;
         let pidfd = descriptor::pidfd(pid)
             .and_then(descriptor::watch)
             .with_context(|| format!("cannot watch process {pid}"))?;
-        let id =
-            draft.add_process(Process { pid: Some(pid), comm: status.name, named, ..Process::default() });
+        let id = draft.add_process(Process { pid: Some(pid), comm, named, ..Process::default() });
         self.watched.insert(id, Watched { proc, pidfd, surveyed_ns: 0 });
         self.survey(draft, id);
         Ok(id)
@@ -115,9 +131,29 @@ impl Targets {
         }
     }
 
-    /// Stops watching a process that is known to have exited.
-    pub fn remove(&mut self, id: Id) {
+    /// Whether the process `id` has exited, even if [`Self::exit`] has not said so yet.
+    pub fn has_exited(&self, id: Id) -> bool {
+        self.watched.get(&id).is_none_or(|watched| {
+            let mut pidfd = [PollFd::new(watched.pidfd.as_fd(), PollFlags::POLLIN)];
+            poll(&mut pidfd, PollTimeout::ZERO) == Ok(1)
+        })
+    }
+
+    /// The listed processes that have exited.
+    pub fn exited(&self) -> Vec<Id> {
+        self.watched.keys().copied().filter(|id| self.has_exited(*id)).collect()
+    }
+
+    /// Stops watching the process `id`, which has exited.
+    pub fn retire(&mut self, draft: &mut Draft, id: Id) {
         self.watched.remove(&id);
+        let is_named = draft.world.processes.get(&id).is_some_and(|process| process.named);
+        // A launched tree has processes that load libibverbs and never open a device.
+        if self.scope == Scope::Launched && !is_named && draft.world.ias.values().all(|ia| ia.process != id) {
+            draft.forget(id);
+        } else {
+            draft.end(draft.now(), id);
+        }
     }
 
     /// Whether no listed process is alive.
@@ -125,15 +161,13 @@ impl Targets {
         self.watched.is_empty()
     }
 
-    /// Waits until a process has exited, and stops watching it.
-    pub async fn exit(&mut self) -> Id {
+    /// Waits until a process has exited.
+    pub async fn exit(&self) -> Id {
         let exited = future::poll_fn(|context| {
             let exited =
                 self.watched.iter().find(|(_, watched)| watched.pidfd.poll_read_ready(context).is_ready());
             exited.map_or(Poll::Pending, |(id, _)| Poll::Ready(*id))
         });
-        let id = exited.await;
-        self.watched.remove(&id);
-        id
+        exited.await
     }
 }

@@ -129,14 +129,7 @@ impl Drop for Dashboard {
     }
 }
 
-/// Lets this thread's few milliseconds go before the rest of the tracer's, which with many QPs keep a core for tens.
-fn hurry() {
-    // SAFETY: the call takes integers. Without the privilege it changes nothing.
-    unsafe { libc::nice(-10) };
-}
-
 fn read_input(messages: &mpsc::SyncSender<Message>, closed: &AtomicBool) {
-    hurry();
     while !closed.load(Ordering::Relaxed) {
         let message = match event::poll(INPUT_PATIENCE) {
             Ok(false) => continue,
@@ -155,7 +148,6 @@ fn serve(
     inbox: &mpsc::Receiver<Message>,
     requests: &UnboundedSender<Request>,
 ) -> io::Result<()> {
-    hurry();
     while let Ok(first) = inbox.recv() {
         for message in [first].into_iter().chain(inbox.try_iter().take(MESSAGES_QUEUED)) {
             match app.handle(message) {

@@ -13,12 +13,13 @@ use ratatui::style::Color;
 use super::app::App;
 use super::screen;
 use super::watchdog::Watchdog;
+use crate::os::stream::{Stream, stdout};
 
 /// Switches to the alternate screen and clears it.
 const ENTER: &[u8] = b"\x1b[?1049h\x1b[2J";
 /// Resets the text's style, shows the cursor, and returns to the main screen.
 pub const LEAVE: &[u8] = b"\x1b[0m\x1b[?25h\x1b[?1049l";
-/// Room for a whole frame, which then reaches the terminal in one piece.
+/// Room for a whole frame, which then reaches the terminal without a pause.
 const FRAME_BYTES: usize = 1 << 17;
 
 /// Present while the terminal is ours.
@@ -27,14 +28,14 @@ static TAKEN: Mutex<Option<Watchdog>> = Mutex::new(None);
 /// The terminal, in raw mode and on its alternate screen until this is dropped.
 pub struct Screen {
     /// Dropping it would print, and so panic, if the terminal has hung up.
-    terminal: ManuallyDrop<Terminal<CrosstermBackend<BufWriter<Stdout>>>>,
+    terminal: ManuallyDrop<Terminal<CrosstermBackend<BufWriter<Stream<Stdout>>>>>,
     colour: bool,
 }
 
 fn give_back() {
     if let Some(watchdog) = TAKEN.lock().unwrap_or_else(PoisonError::into_inner).take() {
         // Nothing can be done for a terminal that has gone.
-        let _ = io::stdout().write_all(LEAVE).and_then(|()| io::stdout().flush());
+        let _ = stdout().write_all(LEAVE);
         let _ = disable_raw_mode();
         watchdog.dismiss();
     }
@@ -43,8 +44,7 @@ fn give_back() {
 impl Screen {
     /// Takes the terminal.
     pub fn take() -> io::Result<Self> {
-        let terminal =
-            Terminal::new(CrosstermBackend::new(BufWriter::with_capacity(FRAME_BYTES, io::stdout())))?;
+        let terminal = Terminal::new(CrosstermBackend::new(BufWriter::with_capacity(FRAME_BYTES, stdout())))?;
         *TAKEN.lock().unwrap_or_else(PoisonError::into_inner) = Some(Watchdog::start()?);
         let screen = Self {
             terminal: ManuallyDrop::new(terminal),
@@ -56,7 +56,7 @@ impl Screen {
             report_panic(info);
         }));
         enable_raw_mode()?;
-        io::stdout().write_all(ENTER)?;
+        stdout().write_all(ENTER)?;
         Ok(screen)
     }
 

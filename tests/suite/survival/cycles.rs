@@ -25,7 +25,7 @@ pub fn register(suite: &mut Suite) {
         suite.each_engine(name, on::CARD, move |t, engine| body(t, engine, times));
         suite.each_engine(name, on::CARD, move |t, engine| body(t, engine, 200)).long(LONG);
     }
-    suite.test("a_borrowed_thread_sleeps_on_undisturbed", on::CARD, borrowed);
+    suite.test("sleeping_threads_are_not_disturbed_by_the_wrapping", on::CARD, borrowed);
     suite.test("a_second_inline_tracer_is_refused_and_a_probe_counts_beside_it", on::CARD, second_tracer);
     suite.each_engine("a_filter_like_dockers", &[Place::Card, Place::Linux6_12], docker);
     suite.each_engine("a_launched_program_that_forks_and_churns", on::CARD, |t, engine| {
@@ -82,12 +82,7 @@ fn kills(t: &Test, engine: Engine, times: u32) {
         // Only the first attach to a process borrows a thread.
         if time % 4 == 0 || time == times {
             visit(t, engine, target.pid());
-            let output = std::mem::replace(&mut target, busy(t, RESTLESS)).wait().success().stdout;
-            // Any stop interrupts epoll_wait, and a tracer that is killed right then cannot make up for that.
-            let is_excused =
-                |line: &str| engine == INLINE && line == format!("EINTR in {}", nix::libc::SYS_epoll_wait);
-            assert!(output.lines().all(|line| !line.contains("EINTR") || is_excused(line)), "{output}");
-            assert!(tally(&output) > 0);
+            assert!(unharmed(std::mem::replace(&mut target, busy(t, RESTLESS))) > 0);
         }
     }
 }
@@ -111,13 +106,14 @@ fn executes(t: &Test, engine: Engine, times: u32) {
     unharmed(target);
 }
 
-/// With pauses this long every thread is asleep, and the main one is taken.
+/// With pauses this long every thread is asleep at the attach.
 fn borrowed(t: &Test) {
     let targets =
         ["epoll", "nanosleep", "futex"].map(|way| busy(t, &format!("--pause 200000 --sleep {way}")));
     let pids = targets.each_ref().map(Process::pid);
-    t.attach(INLINE.stat(), &pids).interrupt().assert_complete();
-    assert!(pids.iter().all(|pid| !regions(*pid).is_empty()));
+    let tracer = t.attach(INLINE.stat(), &pids);
+    t.wait_for("the wrappers", || pids.iter().all(|pid| !regions(*pid).is_empty()));
+    tracer.interrupt().assert_complete();
     targets.into_iter().for_each(|target| _ = unharmed(target));
 }
 
@@ -168,7 +164,6 @@ fn deadly_filter(t: &Test) {
     assert_eq!(counter(&report.only_ia()["totals"], "post_write"), None);
 }
 
-/// Signals are how a launched program is held. Without them the counts may be short, but then `health` says so.
 fn launched(t: &Test, engine: Engine, option: &str) {
     let mut tracer = t.launch(engine.stat(), &cmd!("verbs-busy --now {RESTLESS} {option}"));
     tracer.process.wait_for_output("busy");
@@ -176,7 +171,5 @@ fn launched(t: &Test, engine: Engine, option: &str) {
     let (ended, report) = tracer.wait();
     let output = ended.success().stdout;
     assert!(!output.contains("EINTR"), "a sleep was interrupted");
-    let counted = writes_in(&report).unwrap();
-    let is_excused = !option.is_empty() && report["health"]["complete"] == false && counted < tally(&output);
-    assert!(counted == tally(&output) || is_excused, "{counted} of {}: {}", tally(&output), report["health"]);
+    assert_eq!(writes_in(&report), Some(tally(&output)), "{}", report["health"]);
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rdmatrace_tests::{Cmd, ENGINES, Engine, Suite, Test, cmd, counter, on};
 
 use super::{
-    PROBE, assert_owns_up, assert_writes, numbers_after, parked, proc_text, trace_to_end, writes_in,
+    PROBE, assert_owns_up, assert_writes, build, numbers_after, parked, proc_text, trace_to_end, writes_in,
 };
 
 const STATIC: &str = "-no-pie -Wl,-u,verbs_provider_mlx5 -l:libmlx5.a -l:libibverbs.a -lnl-route-3 -lnl-3";
@@ -24,15 +24,6 @@ pub fn register(suite: &mut Suite) {
     });
     suite.test("exceptions_longjmp_and_cancellation", on::CARD, unwinding);
     suite.test("exceptions_through_verbs_calls", on::CARD, throwing);
-}
-
-/// Compiles a file of tests/workloads/foreign.
-fn build(t: &Test, compiler: &str, source: &str, libraries: &str) -> Cmd {
-    let (output, source) = (t.fresh_path("built"), t.repository_path("tests/workloads/foreign").join(source));
-    let mut command = cmd!("{compiler} -o {output}").arg(source.display());
-    command = libraries.split_whitespace().fold(command, Cmd::arg);
-    t.run(&command).success();
-    cmd!("{output}")
 }
 
 /// The 100 writes of `program` are counted by each engine, attached and launched.
@@ -173,7 +164,7 @@ fn unwinding(t: &Test) {
         {
             assert_eq!(writes_in(&report), Some(100), "under {engine}");
             if engine == PROBE {
-                assert_owns_up(&report, "unread-calls");
+                assert_owns_up(&report, "unwound");
             }
         }
     }

@@ -2,9 +2,13 @@
 
 mod crowds;
 mod cycles;
+mod debuggers;
+mod differential;
 mod endurance;
 mod limits;
 mod linking;
+mod outputs;
+mod transparency;
 
 use std::fs;
 
@@ -13,6 +17,10 @@ use serde_json::Value;
 
 pub fn register(suite: &mut Suite) {
     cycles::register(suite);
+    differential::register(suite);
+    debuggers::register(suite);
+    transparency::register(suite);
+    outputs::register(suite);
     linking::register(suite);
     crowds::register(suite);
     limits::register(suite);
@@ -21,6 +29,15 @@ pub fn register(suite: &mut Suite) {
 
 const PROBE: Engine = Engine("probe");
 const INLINE: Engine = Engine("inline");
+
+/// Compiles a file of tests/workloads/foreign.
+fn build(t: &Test, compiler: &str, source: &str, libraries: &str) -> Cmd {
+    let (output, source) = (t.fresh_path("built"), t.repository_path("tests/workloads/foreign").join(source));
+    let mut command = cmd!("{compiler} -o {output}").arg(source.display());
+    command = libraries.split_whitespace().fold(command, Cmd::arg);
+    t.run(&command).success();
+    cmd!("{output}")
+}
 
 /// A program that has set up, and waits for a line of input.
 fn parked<'t>(t: &'t Test, command: &Cmd) -> Process<'t> {
@@ -66,6 +83,14 @@ fn writes_in(report: &Report) -> Option<u64> {
 #[track_caller]
 fn assert_writes(ia: &Value, writes: u64) {
     assert_traffic("the IA", &ia["totals"], &[("post_write", writes), ("post_write_bytes", 64 * writes)]);
+}
+
+/// The report has exactly `writes`, or no more than that and says that it may have missed some.
+#[track_caller]
+fn assert_exact_or_marked(report: &Report, writes: u64) {
+    let (counted, health) = (writes_in(report), &report["health"]);
+    let is_marked = health["complete"] == false && counted <= Some(writes);
+    assert!(counted == Some(writes) || is_marked, "{counted:?} of {writes} writes: {health}");
 }
 
 /// The report is incomplete, and says that this is why.

@@ -44,6 +44,9 @@ pub const TESTS: &[Package] = &[
     ("libdapl-dev", "/usr/include/dat2/dat_ib_extensions.h"),
     ("libfabric-bin", "fi_pingpong"),
     ("qperf", "qperf"),
+    ("gdb", "gdb"),
+    ("strace", "strace"),
+    ("sudo", "sudo"),
     ("g++", "g++"),
     ("cmake", "cmake"),
     ("make", "make"),
@@ -52,8 +55,12 @@ pub const TESTS: &[Package] = &[
 ];
 
 /// The programs that the benchmarks run.
-pub const BENCH: &[Package] =
-    &[("bpftrace", "bpftrace"), ("time", "/usr/bin/time"), ("perftest", "ib_write_bw")];
+pub const BENCH: &[Package] = &[
+    ("bpftrace", "bpftrace"),
+    ("python3", "python3"),
+    ("time", "/usr/bin/time"),
+    ("perftest", "ib_write_bw"),
+];
 
 /// To make the packages.
 pub const PACKAGING: &[Package] = &[("dpkg", "dpkg-deb"), ("rpm", "rpmbuild"), ("binutils", "strip")];

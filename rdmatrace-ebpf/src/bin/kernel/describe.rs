@@ -3,9 +3,9 @@
 use aya_ebpf::Global;
 use aya_ebpf::helpers::generated::{bpf_ktime_get_ns, bpf_probe_read_kernel, bpf_probe_read_kernel_str};
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{PerCpuArray, RingBuf};
+use aya_ebpf::maps::{LruHashMap, PerCpuArray, RingBuf};
 use aya_log_ebpf::debug;
-use rdmatrace_common::kernel::{ASYNC_ERRORS, MEMBERS, Member, Offsets, RING_BYTES, Record, What};
+use rdmatrace_common::kernel::{ASYNC_ERRORS, MEMBERS, Member, Offsets, RING_BYTES, Record, What, cm_state};
 use zerocopy::{FromBytes, FromZeros};
 
 /// How deep the tracer's pid namespace may lie.
@@ -33,6 +33,10 @@ static RECORDS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
 /// The records that found the ring full.
 #[map]
 static LOST: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
+
+/// The address of each ib_cm id that was reported and is not destroyed, by its communication id.
+#[map]
+static CM_IDS: LruHashMap<u32, u64> = LruHashMap::with_max_entries(16_384, 0);
 
 /// An address in the kernel. Whatever is read through a bad one is zero.
 #[derive(Clone, Copy, PartialEq)]
@@ -107,7 +111,7 @@ pub fn report(what: What, fill: impl FnOnce(&mut Record)) -> u32 {
     0
 }
 
-/// Reports on an rdma_cm id.
+/// Reports on an rdma_cm id. For [`What::Destroy`], `code` is the state that it had.
 #[inline(never)]
 pub fn report_id(what: What, id: Pointer, code: u32, status: i32) -> u32 {
     report(what, |record| {
@@ -116,12 +120,19 @@ pub fn report_id(what: What, id: Pointer, code: u32, status: i32) -> u32 {
         record.object = if record.is_part { id.get(Member::IdContext) } else { id.0 };
         record.qp_num = id.get(Member::IdQpNum);
         record.qp_type = id.get(Member::IdQpType);
-        record.state = id.get(Member::IdState);
+        record.state = if what == What::Destroy { code as u8 } else { id.get(Member::IdState) };
         record.is_iwarp = id.get::<u32>(Member::IdTransport) == RDMA_TRANSPORT_IWARP;
+        let cm_id = id.follow(Member::IdCm);
+        record.has_cm_id = cm_id.0 != 0;
         if !record.is_iwarp {
-            let cm_id = id.follow(Member::IdCm);
             record.local_id = u32::from_be(cm_id.get(Member::CmLocalId));
             record.cm_state = cm_id.get(Member::CmState);
+            let local_id = record.local_id;
+            let _ = if what == What::Destroy {
+                CM_IDS.remove(local_id)
+            } else {
+                CM_IDS.insert(local_id, cm_id.0, 0)
+            };
         }
         id.member(Member::IdAddress).copy_to(&mut record.address);
         id.member(Member::IdPeerAddress).copy_to(&mut record.peer_address);
@@ -143,6 +154,14 @@ pub fn report_message(what: What, cm_id: Pointer, code: u32) -> u32 {
         return 0;
     }
     report_id(what, id, code, 0)
+}
+
+/// The state of the connection with `local_id`. One that was never reported was made before the probes came.
+pub fn state_of(local_id: u32) -> u8 {
+    // SAFETY: it is a value of the map.
+    let cm_id = Pointer(CM_IDS.get_ptr(local_id).map_or(0, |address| unsafe { *address }));
+    let is_known = local_id != 0 && u32::from_be(cm_id.get(Member::CmLocalId)) == local_id;
+    if is_known { cm_id.get(Member::CmState) } else { cm_state::ESTABLISHED }
 }
 
 /// Reports an `ib_event` on a program's `ib_uobject`, if it is an error.

@@ -1,101 +1,95 @@
 //! The probes on the kernel's connection manager and on its asynchronous events.
 //!
-//! They keep no state: each describes its object and that object's owner, whichever task happens to run it.
-//! A program bears the name of its tracepoint or function.
+//! Each describes its object and that object's owner, whichever task happens to run it, and bears the name of its
+//! function. All are kprobes, because a program on a module's tracepoint keeps that module from being unloaded.
 
 #![no_std]
 #![no_main]
 
 mod describe;
 
-use aya_ebpf::macros::{kprobe, raw_tracepoint};
-use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
-use describe::{Pointer, report, report_async_error, report_id, report_message};
-use rdmatrace_common::kernel::{Member, What, attribute, event, state};
+use aya_ebpf::macros::kprobe;
+use aya_ebpf::programs::ProbeContext;
+use describe::{Pointer, report, report_async_error, report_id, report_message, state_of};
+use rdmatrace_common::kernel::{Member, What, attribute, event};
 
-const ENOMEM: i32 = 12;
-/// Where a management datagram has its attribute id.
+/// Where a management datagram has its class, and the connection manager's class.
+const MAD_CLASS: u64 = 1;
+const CLASS_CM: u8 = 7;
+/// Where it has its attribute id.
 const MAD_ATTRIBUTE: u64 = 16;
-/// Where every answer of the connection manager has the receiver's communication id.
+/// Where the connection manager's messages have the communication ids of their sender and their receiver.
+const MAD_SENDER: u64 = 24;
 const MAD_RECEIVER: u64 = 28;
-
-/// Declares the tracepoints whose first argument is an ib_cm id, and that report nothing more.
-macro_rules! messages {
-    ($($name:ident: $what:ident,)*) => {$(
-        #[raw_tracepoint]
-        fn $name(context: RawTracePointContext) -> u32 {
-            report_message(What::$what, Pointer(context.arg(0)), 0)
-        }
-    )*};
-}
-
-messages! {
-    icm_send_req: SendReq,
-    icm_send_rep: SendRep,
-    icm_send_rtu: SendRtu,
-    icm_send_dreq: SendDreq,
-    icm_send_drep: SendDrep,
-    icm_send_sidr_req: SendSidrReq,
-    icm_send_sidr_rep: SendSidrRep,
-    icm_send_dup_req: AnswerDuplicate,
-    icm_rej_unknown_err: Unexpected,
-}
-
-#[raw_tracepoint]
-fn icm_send_rej(context: RawTracePointContext) -> u32 {
-    report_message(What::SendRej, Pointer(context.arg(0)), context.arg(1))
-}
-
-#[raw_tracepoint]
-fn icm_issue_drep(context: RawTracePointContext) -> u32 {
-    report(What::LateDrep, |record| record.local_id = context.arg(1))
-}
-
-#[raw_tracepoint]
-fn cm_event_handler(context: RawTracePointContext) -> u32 {
-    let (id, event) = (Pointer(context.arg(0)), Pointer(context.arg(1)));
-    let kind = event.get(Member::CmEventKind);
-    // A wildcard listener reports each request a second time, under its own id.
-    if !(event::ADDR_ERROR..=event::DISCONNECTED).contains(&kind)
-        || id.get::<u8>(Member::IdState) == state::LISTEN
-    {
-        return 0;
-    }
-    report_id(What::Event, id, kind, event.get(Member::CmEventStatus))
-}
-
-#[raw_tracepoint]
-fn cm_event_done(context: RawTracePointContext) -> u32 {
-    let is_request = || Pointer(context.arg(1)).get::<u32>(Member::CmEventKind) == event::CONNECT_REQUEST;
-    if context.arg::<i32>(2) != -ENOMEM || !is_request() {
-        return 0;
-    }
-    report_id(What::BacklogFull, Pointer(context.arg(0)), 0, 0)
-}
-
-#[raw_tracepoint]
-fn cm_disconnect(context: RawTracePointContext) -> u32 {
-    report_id(What::Disconnect, Pointer(context.arg(0)), 0, 0)
-}
-
-#[raw_tracepoint]
-fn cm_id_destroy(context: RawTracePointContext) -> u32 {
-    report_id(What::Destroy, Pointer(context.arg(0)), 0, 0)
-}
+/// Where a REJ has its reason, and the reason with which a repeated request for a closed connection is answered.
+const REJ_REASON: u64 = 34;
+const STALE_CONN: u16 = 10;
 
 fn argument(context: &ProbeContext, index: usize) -> Pointer {
     Pointer(context.arg(index).unwrap_or(0))
 }
 
 #[kprobe]
+fn cma_cm_event_handler(context: ProbeContext) -> u32 {
+    let event = argument(&context, 1);
+    let kind = event.get(Member::CmEventKind);
+    if !(event::ADDR_ERROR..=event::DISCONNECTED).contains(&kind) {
+        return 0;
+    }
+    report_id(What::Event, argument(&context, 0), kind, event.get(Member::CmEventStatus))
+}
+
+#[kprobe]
+fn rdma_disconnect(context: ProbeContext) -> u32 {
+    report_id(What::Disconnect, argument(&context, 0), 0, 0)
+}
+
+#[kprobe]
+fn _destroy_id(context: ProbeContext) -> u32 {
+    report_id(What::Destroy, argument(&context, 0), argument(&context, 1).0 as u32, 0)
+}
+
+#[kprobe]
+fn cm_send_rej_locked(context: ProbeContext) -> u32 {
+    report_message(What::SendRej, argument(&context, 0), argument(&context, 1).0 as u32)
+}
+
+#[kprobe]
+fn cm_send_sidr_rep_locked(context: ProbeContext) -> u32 {
+    report_message(What::SendSidrRep, argument(&context, 0), 0)
+}
+
+#[kprobe]
+fn ib_post_send_mad(context: ProbeContext) -> u32 {
+    let buffer = argument(&context, 0);
+    let mad = buffer.follow(Member::SentMad);
+    let kind = u16::from_be(mad.at(MAD_ATTRIBUTE)).into();
+    if mad.at::<u8>(MAD_CLASS) != CLASS_CM {
+        return 0;
+    }
+    match kind {
+        attribute::REQ | attribute::REP | attribute::SIDR_REQ => {
+            report_message(What::Sent, buffer.follow(Member::SentContext), kind)
+        }
+        attribute::REJ if u16::from_be(mad.at(REJ_REASON)) != STALE_CONN => 0,
+        attribute::MRA..=attribute::DREP => report(What::Sent, |record| {
+            (record.code, record.local_id) = (kind, u32::from_be(mad.at(MAD_SENDER)))
+        }),
+        _ => 0,
+    }
+}
+
+#[kprobe]
 fn cm_recv_handler(context: ProbeContext) -> u32 {
     let mad = argument(&context, 2).follow(Member::ReceivedMad);
     let kind = u16::from_be(mad.at(MAD_ATTRIBUTE)).into();
-    if kind != attribute::MRA && !(attribute::REP..=attribute::DREP).contains(&kind) {
+    if !(attribute::MRA..=attribute::DREP).contains(&kind) {
         return 0;
     }
+    let local_id = u32::from_be(mad.at(MAD_RECEIVER));
+    let cm_state = state_of(local_id);
     report(What::Received, |record| {
-        (record.code, record.local_id) = (kind, u32::from_be(mad.at(MAD_RECEIVER)))
+        (record.code, record.local_id, record.cm_state) = (kind, local_id, cm_state)
     })
 }
 

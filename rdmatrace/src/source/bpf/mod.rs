@@ -62,19 +62,29 @@ impl Loaded {
 
     /// Loads the sleepable uprobe program `name`, for links of `attach_type`.
     pub fn uprobe(&self, name: &str, attach_type: bpf_attach_type) -> Result<OwnedFd> {
-        self.load(name, (BPF_PROG_TYPE_KPROBE, BPF_F_SLEEPABLE), attach_type as u32)
+        self.load(name, (BPF_PROG_TYPE_KPROBE, BPF_F_SLEEPABLE), (attach_type as u32, 0))
+    }
+
+    /// Loads the sleepable program `name`, for the kernel's function with the BTF id `function`.
+    pub fn kernel_hook(
+        &self,
+        name: &str,
+        (kind, attach_type): (bpf_prog_type, bpf_attach_type),
+        function: u32,
+    ) -> Result<OwnedFd> {
+        self.load(name, (kind, BPF_F_SLEEPABLE), (attach_type as u32, function))
     }
 
     /// Loads the program `name`, for a kprobe or a raw tracepoint.
     pub fn kernel_probe(&self, name: &str, kind: bpf_prog_type) -> Result<OwnedFd> {
-        self.load(name, (kind, 0), 0)
+        self.load(name, (kind, 0), (0, 0))
     }
 
-    fn load(&self, name: &str, kind: (bpf_prog_type, u32), attach_type: u32) -> Result<OwnedFd> {
+    fn load(&self, name: &str, kind: (bpf_prog_type, u32), attach: (u32, u32)) -> Result<OwnedFd> {
         let program =
             self.object.programs.get(name).with_context(|| format!("there is no program {name}"))?;
         let function = &self.object.functions[&program.function_key()];
-        sys::load_program(function, kind, &program.license, self.btf.as_fd(), attach_type)
+        sys::load_program(function, kind, &program.license, self.btf.as_fd(), attach)
             .with_context(|| format!("the kernel refused the eBPF program {name}"))
     }
 

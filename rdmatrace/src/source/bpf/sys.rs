@@ -131,7 +131,7 @@ pub(super) fn load_program(
     (kind, flags): (bpf_prog_type, u32),
     license: &CStr,
     btf: BorrowedFd,
-    attach_type: u32,
+    (attach_type, attach_btf_id): (u32, u32),
 ) -> Result<OwnedFd> {
     let (functions, lines) = (function.func_info.func_info_bytes(), function.line_info.line_info_bytes());
     let load = |log: &mut [u8]| {
@@ -140,6 +140,7 @@ pub(super) fn load_program(
             let attr = unsafe { &mut attr.__bindgen_anon_3 };
             attr.prog_type = kind as u32;
             (attr.prog_flags, attr.expected_attach_type) = (flags, attach_type);
+            attr.attach_btf_id = attach_btf_id;
             (attr.insns, attr.insn_cnt) =
                 (address(&function.instructions), function.instructions.len() as u32);
             (attr.license, attr.prog_btf_fd) = (license.as_ptr() as u64, btf.as_raw_fd() as u32);
@@ -179,7 +180,6 @@ pub fn link_uprobes(
     path: &CStr,
     pid: u32,
     points: &[(u64, u64)],
-    on_return: bool,
 ) -> io::Result<OwnedFd> {
     let (offsets, cookies): (Vec<u64>, Vec<u64>) = points.iter().copied().unzip();
     let fill = |attr: &mut bpf_attr| {
@@ -189,7 +189,7 @@ pub fn link_uprobes(
         link.attach_type = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
         // SAFETY: as above.
         let multi = unsafe { &mut link.__bindgen_anon_3.uprobe_multi };
-        (multi.path, multi.pid, multi.flags) = (path.as_ptr() as u64, pid, on_return.into());
+        (multi.path, multi.pid) = (path.as_ptr() as u64, pid);
         (multi.offsets, multi.cookies, multi.cnt) =
             (address(&offsets), address(&cookies), points.len() as u32);
     };
@@ -197,13 +197,13 @@ pub fn link_uprobes(
     unsafe { descriptor::returned(call(BPF_LINK_CREATE, fill).0) }
 }
 
-/// Runs `program` at the tracepoint `name`, for as long as the result is open.
-pub fn link_tracepoint(program: BorrowedFd, name: &CStr) -> io::Result<OwnedFd> {
+/// Runs `program` at the tracepoint `name`, or else at the function that it was loaded for, while the result is open.
+pub fn link_kernel_hook(program: BorrowedFd, name: Option<&CStr>) -> io::Result<OwnedFd> {
     let fill = |attr: &mut bpf_attr| {
         (attr.raw_tracepoint.name, attr.raw_tracepoint.prog_fd) =
-            (name.as_ptr() as u64, program.as_raw_fd() as u32);
+            (name.map_or(0, |name| name.as_ptr() as u64), program.as_raw_fd() as u32);
     };
-    // SAFETY: the name is a C string, and the command returns a new descriptor.
+    // SAFETY: any name is a C string, and the command returns a new descriptor.
     unsafe { descriptor::returned(call(BPF_RAW_TRACEPOINT_OPEN, fill).0) }
 }
 

@@ -29,6 +29,8 @@ pub struct Owner {
 struct Link {
     owner: Option<Owner>,
     qp: Option<Qp>,
+    /// Its own address and its peer's, from the latest record that had them.
+    addresses: Option<[Address; 2]>,
     /// When its request was sent or received.
     began_ns: Option<u64>,
     is_passive: bool,
@@ -49,6 +51,8 @@ pub struct Connections {
     links: HashMap<u64, Link>,
     /// The links that may be dropped, oldest first.
     retired: VecDeque<u64>,
+    /// The communication id of each rdma_cm id that a request has made. One that is dropped loses that before its end.
+    requests: HashMap<u64, u64>,
     /// The ids whose port the kernel picked.
     picked: HashSet<u64>,
 }
@@ -82,17 +86,22 @@ impl Connections {
             return Turn { draft, ledger, record, link }.listener(self.picked.contains(&record.object));
         }
 
-        let key = if record.local_id == 0 { record.object } else { record.local_id.into() };
+        let ends = record.what == What::Destroy;
+        let request = if ends { self.requests.remove(&record.object) } else { None };
+        let has_local_id = record.local_id != 0 || request.is_some();
+        let key = request.unwrap_or(if has_local_id { record.local_id.into() } else { record.object });
+        if (record.what, record.code) == (What::Event, event::CONNECT_REQUEST) && has_local_id {
+            self.requests.insert(record.object, key);
+        }
         let is_new = !self.links.contains_key(&key);
         let link = self.links.entry(key).or_default();
         link.owner = owner.or(link.owner);
         Turn { draft, ledger, record, link }.connection();
-        let ends = matches!(record.what, What::Destroy | What::BacklogFull);
         link.is_destroyed |= ends;
-        if record.local_id != 0 && (ends || is_new && owner.is_none()) {
+        if has_local_id && (ends || is_new && owner.is_none()) {
             self.retire(key);
         }
-        if ends || record.local_id == 0 && owner.is_none() {
+        if ends || !has_local_id && owner.is_none() {
             self.links.remove(&record.object);
         }
     }
@@ -145,10 +154,11 @@ impl Turn<'_> {
 
     fn tell(&mut self, step: ConnectionStep, reason: Option<u32>) {
         let (Some(owner), record) = (self.link.owner, self.record) else { return };
+        let [address, peer_address] = self.link.addresses.unwrap_or([record.address, record.peer_address]);
         let connection = Connection {
             step,
-            address: written(&record.address),
-            peer_address: written(&record.peer_address).filter(|_| step != Listening),
+            address: written(&address),
+            peer_address: written(&peer_address).filter(|_| step != Listening),
             elapsed_ns: self.link.began_ns.map(|began_ns| self.time_ns().saturating_sub(began_ns)),
             reason: reason.map(RejectReason::new),
             errno: (record.status < 0).then(|| Errno(record.status.saturating_neg())),
@@ -172,20 +182,15 @@ impl Turn<'_> {
 
     fn connection(mut self) {
         let record = self.record;
+        if record.object != 0 {
+            self.link.addresses = Some([record.address, record.peer_address]);
+        }
         self.claim_qp();
         match record.what {
             What::Event => self.event(),
-            What::BacklogFull => {
-                self.count(&[CmErrReqFullq]);
-                self.tell(BacklogFull, None);
-            }
-            What::SendReq => self.request_sent(CmReqTx),
-            What::SendSidrReq => self.request_sent(CmAhReqTx),
-            What::SendRep => self.count(&[CmRepTx, ConnAccepted]),
-            What::SendRtu => {
-                self.count_once(CmRtuTx);
-                self.established(&[CmActiveEst]);
-            }
+            What::Sent => self.sent(),
+            What::Received => self.received(),
+            What::SendSidrRep if record.cm_state != cm_state::SIDR_REQ_RCVD => {}
             // Only an accept gives the id a QP.
             What::SendSidrRep if record.qp_num != 0 => self.established(&[CmAhResolved, ConnAccepted]),
             What::SendSidrRep => {
@@ -203,26 +208,18 @@ impl Turn<'_> {
                 }
                 self.tell(RejectSent, Some(record.code));
             }
-            What::Disconnect => self.ask_to_disconnect(),
-            What::SendDreq => {
-                self.count_once(CmDreqTx);
-                self.ask_to_disconnect();
-                self.close(Disconnected);
+            What::Disconnect if record.local_id != 0 => self.ask_to_disconnect(),
+            // The kernel takes its part back from an id whose request the listener has turned away, and a program's
+            // listener does that only for want of room.
+            What::Destroy
+                if self.link.is_passive
+                    && record.state == state::CONNECT
+                    && !record.has_cm_id
+                    && !record.is_kernel =>
+            {
+                self.count(&[CmErrReqFullq]);
+                self.tell(BacklogFull, None);
             }
-            What::SendDrep | What::LateDrep => self.count_once(CmDrepTx),
-            What::AnswerDuplicate => match record.cm_state {
-                cm_state::MRA_REQ_SENT | cm_state::MRA_REP_SENT => self.count_once(CmMraTx),
-                cm_state::TIMEWAIT => self.count_once(CmErrRejTx),
-                _ => {}
-            },
-            What::Unexpected => self.count(&[CmErrUnexpected]),
-            What::Received => self.count_once(match record.code {
-                attribute::REP => CmRepRx,
-                attribute::RTU => CmRtuRx,
-                attribute::DREQ => CmDreqRx,
-                attribute::DREP => CmDrepRx,
-                _ => CmMraRx,
-            }),
             What::Destroy if record.is_iwarp && self.link.is_passive && !self.link.is_established => {
                 self.count(&[ConnRejected]);
             }
@@ -235,12 +232,51 @@ impl Turn<'_> {
         }
     }
 
+    fn sent(&mut self) {
+        match self.record.code {
+            attribute::REQ => self.request_sent(CmReqTx),
+            attribute::SIDR_REQ => self.request_sent(CmAhReqTx),
+            attribute::REP => self.count(&[CmRepTx, ConnAccepted]),
+            attribute::RTU => {
+                self.count_once(CmRtuTx);
+                self.established(&[CmActiveEst]);
+            }
+            attribute::DREQ => {
+                self.count_once(CmDreqTx);
+                self.ask_to_disconnect();
+                self.close(Disconnected);
+            }
+            attribute::DREP => self.count_once(CmDrepTx),
+            attribute::MRA => self.count_once(CmMraTx),
+            _ => self.count_once(CmErrRejTx),
+        }
+    }
+
+    fn received(&mut self) {
+        use cm_state::*;
+        let state = self.record.cm_state;
+        let (counter, is_unexpected) = match self.record.code {
+            attribute::REP => (Some(CmRepRx), false),
+            attribute::RTU => (Some(CmRtuRx), false),
+            attribute::DREP => (Some(CmDrepRx), false),
+            attribute::DREQ => {
+                (Some(CmDreqRx), matches!(state, IDLE..=MRA_REQ_RCVD | REP_RCVD | MRA_REP_SENT))
+            }
+            attribute::MRA => (Some(CmMraRx), !matches!(state, REQ_SENT | REP_SENT | ESTABLISHED)),
+            // A reject that fits is counted from its event, which has the reason.
+            _ => (None, matches!(state, IDLE | DREQ_RCVD | TIMEWAIT)),
+        };
+        counter.into_iter().for_each(|counter| self.count_once(counter));
+        if is_unexpected {
+            self.count(&[CmErrUnexpected]);
+        }
+    }
+
     /// Ties the link to its QP, at the first record that names one.
     fn claim_qp(&mut self) {
         let (record, Some(ia), None) = (self.record, self.ia(), self.link.qp) else { return };
         if record.qp_num != 0 {
-            let is_starting =
-                self.link.is_passive || matches!(record.what, What::SendReq | What::SendSidrReq);
+            let is_starting = self.link.is_passive || record.what == What::Sent;
             // Otherwise it was connected before we watched. On iWARP, its start is never seen.
             let alive_ns = if is_starting || record.is_iwarp { self.time_ns() } else { 0 };
             self.link.qp = Some(Qp { ia, qp_num: record.qp_num, alive_ns });

@@ -5,8 +5,8 @@
 //! tracer ends, the kernel removes them all from a worker of its own.
 
 use std::ffi::CString;
+use std::fs;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::{fs, io};
 
 use anyhow::{Context, Result};
 use zerocopy::IntoBytes;
@@ -17,26 +17,21 @@ use crate::source::bpf::{perf, sys};
 pub struct Kprobes {
     owner: OwnedFd,
     count: u32,
-    /// The kernel's number for kprobe events, if it has them.
-    kind: Option<u32>,
+    /// The kernel's number for kprobe events.
+    kind: u32,
 }
 
 impl Kprobes {
     /// None yet, and room for `most`.
-    pub fn new(most: u32) -> io::Result<Self> {
+    pub fn new(most: u32) -> Result<Self> {
         let kind = fs::read_to_string("/sys/bus/event_source/devices/kprobe/type").ok();
-        let kind = kind.and_then(|kind| kind.trim().parse().ok());
+        let kind = kind.and_then(|kind| kind.trim().parse().ok()).context("this kernel has no kprobes")?;
         Ok(Self { owner: sys::create_perf_event_array(most)?, count: 0, kind })
-    }
-
-    /// It fails if this kernel has no kprobes at all.
-    pub fn supported(&self) -> Result<u32> {
-        self.kind.context("this kernel has no kprobes")
     }
 
     /// Runs `program` at the start of `function`, which may be written `module:function`.
     pub fn attach(&mut self, function: &str, program: BorrowedFd) -> Result<()> {
-        let event = perf::open_kprobe(self.supported()?, &CString::new(function)?)?;
+        let event = perf::open_kprobe(self.kind, &CString::new(function)?)?;
         perf::set_program(&event, program)?;
         sys::update(self.owner.as_fd(), self.count.as_bytes(), event.as_raw_fd().as_bytes(), true)?;
         self.count += 1;

@@ -16,7 +16,7 @@ use self::connections::{Connections, Owner};
 use self::inbox::Inbox;
 use self::ledger::Ledger;
 use self::owners::Qp;
-use self::probes::Probes;
+use self::probes::{Loadings, Probes};
 use super::Source;
 use super::draft::{Draft, edit};
 use super::targets::Targets;
@@ -29,47 +29,69 @@ const FAILURES_KEPT: usize = 10_000;
 
 /// The source of connection counters, connection events and asynchronous errors.
 pub struct Kernel {
-    _probes: Probes,
-    inbox: Inbox,
+    engine: Engine,
+    launches: bool,
+    /// The modules for which the probes were placed.
+    loadings: Loadings,
+    probes: Option<(Probes, Inbox)>,
     connections: Connections,
     ledger: Ledger,
     /// The asynchronous errors that have had their event: the IA, the object's address and the error.
     failures: HashSet<(Id, u64, u32)>,
 }
 
-/// Places the probes that this kernel can take, and says in health what cannot be seen.
-/// `launches` if the tracer is to launch a command, whose descendants are watched.
-pub fn open(engine: Engine, launches: bool, draft: &mut Draft) -> Option<Kernel> {
-    let kernel = Kernel::attach(engine, launches, draft).inspect_err(|error| {
-        let detail = format!("connections and asynchronous errors are not counted: {}", error.root_cause());
-        draft.world.health.note("kernel-probes", detail);
-    });
-    kernel.ok()
-}
-
 impl Kernel {
-    fn attach(engine: Engine, launches: bool, draft: &mut Draft) -> Result<Self> {
-        let mut probes = Probes::attach(launches)?;
-        let logger = probes.logger();
-        let inbox = Inbox::open(&mut probes.object, logger)?;
-        probes.counters().for_each(|counter| draft.blank_ia.set(counter, Some(0)));
-        // Netlink does not tell which CQs a QP uses.
-        if probes.see_eps() && engine != Engine::Passive {
-            draft.blank_evd.set(EvdCounter::CmEvents, Some(0));
-        }
-        if let reasons @ [_, ..] = &probes.shortfalls()[..] {
+    /// Places the probes that this kernel can take, and says in health what cannot be seen.
+    /// `launches` if the tracer is to launch a command, whose descendants are watched.
+    pub fn open(engine: Engine, launches: bool, draft: &mut Draft) -> Self {
+        let loadings = probes::loadings();
+        probes::all_counters().for_each(|counter| draft.blank_ia.set(counter, None));
+        draft.world.health.withdraw("kernel-probes");
+        let probes = attach(engine, launches, draft).inspect_err(|error| {
             let detail =
-                format!("some connection or asynchronous error counters are unknown: {}", reasons.join("; "));
+                format!("connections and asynchronous errors are not counted: {}", error.root_cause());
             draft.world.health.note("kernel-probes", detail);
+        });
+        let ledger = Ledger::new(probes.as_ref().is_ok_and(|(probes, _)| probes.see_eps()));
+        let (connections, failures) = Default::default();
+        Self { engine, launches, loadings, probes: probes.ok(), connections, ledger, failures }
+    }
+
+    /// A kprobe goes with its module, so all are placed again once a module has come.
+    fn follow_modules(&mut self, draft: &mut Draft) {
+        let has_come = |(now, then): (Option<u64>, Option<u64>)| now.is_some() && now != then;
+        if probes::loadings().into_iter().zip(self.loadings).any(has_come) {
+            self.probes = None;
+            *self = Self::open(self.engine, self.launches, draft);
+            let detail =
+                "an RDMA module was loaded, and its connections and errors are counted from the sample after";
+            draft.world.health.note("kernel-events-lost", detail);
         }
-        let ledger = Ledger::new(probes.see_eps());
-        Ok(Self {
-            _probes: probes,
-            inbox,
-            connections: Connections::default(),
-            ledger,
-            failures: HashSet::new(),
-        })
+    }
+
+    fn take_records(&mut self, draft: &mut Draft, targets: &mut Targets) {
+        let Some((_, inbox)) = &self.probes else { return };
+        let (records, lost) = (inbox.take(), inbox.lost());
+        for record in &records {
+            let owner = owners::process(draft, targets, record)
+                .map(|process| Owner { process, ia: owners::ia(draft, process, record) });
+            match (record.what, owner) {
+                (What::AsyncError, Some(Owner { process, ia: Some(ia) })) => {
+                    self.async_error(draft, record, process, ia);
+                }
+                (What::AsyncError, _) => {}
+                _ => self.connections.follow(draft, &mut self.ledger, record, owner),
+            }
+        }
+        self.ledger.settle(draft);
+        blind_to_kernel_users(draft);
+        if lost > 0 {
+            let detail = format!(
+                "{lost} connection or asynchronous events came too fast, so their counters may be too low; \
+                 a shorter --interval helps"
+            );
+            draft.world.health.note("kernel-events-lost", detail);
+        }
     }
 
     fn async_error(&mut self, draft: &mut Draft, record: &Record, process: Id, ia: Id) {
@@ -94,6 +116,26 @@ impl Kernel {
     }
 }
 
+/// Places the probes, and tells `draft` which counters they make known.
+fn attach(engine: Engine, launches: bool, draft: &mut Draft) -> Result<(Probes, Inbox)> {
+    let mut probes = Probes::attach(launches)?;
+    let logger = probes.logger();
+    let inbox = Inbox::open(&mut probes.object, logger)?;
+    // A connection that was made while the probes went in is only half seen.
+    inbox.take();
+    probes.counters().for_each(|counter| draft.blank_ia.set(counter, Some(0)));
+    // Netlink does not tell which CQs a QP uses.
+    if probes.see_eps() && engine != Engine::Passive {
+        draft.blank_evd.set(EvdCounter::CmEvents, Some(0));
+    }
+    if let reasons @ [_, ..] = &probes.shortfalls()[..] {
+        let detail =
+            format!("some connection or asynchronous error counters are unknown: {}", reasons.join("; "));
+        draft.world.health.note("kernel-probes", detail);
+    }
+    Ok((probes, inbox))
+}
+
 /// Makes unknown what the probes cannot see of the kernel's own users: their asynchronous events bypass uverbs.
 fn blind_to_kernel_users(draft: &mut Draft) {
     let world = &mut draft.world;
@@ -113,28 +155,11 @@ fn blind_to_kernel_users(draft: &mut Draft) {
     }
 }
 
-impl Source for Option<Kernel> {
-    fn sample(&mut self, draft: &mut Draft, targets: &mut Targets, _last: bool) {
-        let Some(kernel) = self else { return };
-        for record in &kernel.inbox.take() {
-            let owner = owners::process(draft, targets, record)
-                .map(|process| Owner { process, ia: owners::ia(draft, process, record) });
-            match (record.what, owner) {
-                (What::AsyncError, Some(Owner { process, ia: Some(ia) })) => {
-                    kernel.async_error(draft, record, process, ia);
-                }
-                (What::AsyncError, _) => {}
-                _ => kernel.connections.follow(draft, &mut kernel.ledger, record, owner),
-            }
-        }
-        kernel.ledger.settle(draft);
-        blind_to_kernel_users(draft);
-        if let lost @ 1.. = kernel.inbox.lost() {
-            let detail = format!(
-                "{lost} connection or asynchronous events came too fast, so their counters may be too low; \
-                 a shorter --interval helps"
-            );
-            draft.world.health.note("kernel-events-lost", detail);
+impl Source for Kernel {
+    fn sample(&mut self, draft: &mut Draft, targets: &mut Targets, last: bool) {
+        self.take_records(draft, targets);
+        if !last {
+            self.follow_modules(draft);
         }
     }
 }

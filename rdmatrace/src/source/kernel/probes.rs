@@ -1,16 +1,14 @@
 //! Loads the probes that this kernel can take, and tells which counters they give.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::ffi::CString;
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use aya_obj::generated::bpf_prog_type::{BPF_PROG_TYPE_KPROBE, BPF_PROG_TYPE_RAW_TRACEPOINT};
-use rdmatrace_common::kernel::{MEMBERS, Module, Offsets};
+use aya_obj::generated::bpf_prog_type::BPF_PROG_TYPE_KPROBE;
+use rdmatrace_common::kernel::Module::{self, *};
+use rdmatrace_common::kernel::{MEMBERS, Offsets};
 use zerocopy::IntoBytes;
 
 use super::inbox::Logger;
@@ -22,78 +20,74 @@ use crate::source::capabilities;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../objects/kernel.bpf.o");
 
-const MODULES: [(Module, &str); 3] =
-    [(Module::RdmaCm, "rdma_cm"), (Module::IbCm, "ib_cm"), (Module::IbUverbs, "ib_uverbs")];
+const MODULES: [(Module, &str); 4] =
+    [(IbCore, "ib_core"), (RdmaCm, "rdma_cm"), (IbCm, "ib_cm"), (IbUverbs, "ib_uverbs")];
 
-/// One tracepoint or function.
+/// One function of the kernel, whose program has the same name.
 struct Probe {
     name: &'static str,
-    /// The name of its program; none for a kprobe, whose program has the function's name.
-    tracepoint_program: Option<&'static str>,
-    /// The module whose structs it reads. A kprobe's function is in it too.
-    module: Module,
+    /// The module that it is in, and any other whose structs the program reads.
+    modules: &'static [Module],
     /// The counters that are unknown without it.
     feeds: &'static [IaCounter],
 }
 
-const fn kprobe(name: &'static str, module: Module, feeds: &'static [IaCounter]) -> Probe {
-    Probe { name, tracepoint_program: None, module, feeds }
+const fn probe(name: &'static str, modules: &'static [Module], feeds: &'static [IaCounter]) -> Probe {
+    Probe { name, modules, feeds }
 }
 
-const fn tracepoint(name: &'static str, feeds: &'static [IaCounter]) -> Probe {
-    like(name, name, feeds)
-}
-
-/// A tracepoint that runs the program of another.
-const fn like(program: &'static str, name: &'static str, feeds: &'static [IaCounter]) -> Probe {
-    Probe { name, tracepoint_program: Some(program), module: Module::RdmaCm, feeds }
-}
-
-/// The kprobes come first. They are slow to place, and a connection that is made meanwhile should not be half seen.
 #[rustfmt::skip]
 const PROBES: &[Probe] = &[
-    kprobe("ib_uverbs_qp_event_handler", Module::IbUverbs, &[AsyncQpErrors]),
-    kprobe("ib_uverbs_cq_event_handler", Module::IbUverbs, &[AsyncCqErrors]),
-    kprobe("ib_uverbs_srq_event_handler", Module::IbUverbs, &[AsyncErrors]),
-    kprobe("ib_uverbs_event_handler", Module::IbUverbs, &[AsyncErrors]),
-    kprobe("rdma_bind_addr", Module::RdmaCm, &[Listen, ListenAny]),
-    kprobe("rdma_listen", Module::RdmaCm, &[Listen, ListenAny, CmListen]),
-    kprobe("cm_recv_handler", Module::IbCm, &[CmRepRx, CmRtuRx, CmDreqRx, CmDrepRx, CmMraRx]),
-    tracepoint("cm_id_destroy", &[ListenFree, ConnRejected, CmDreqTx, CmDrepTx, CmUserRejTx, CmErrRejTx]),
-    tracepoint("cm_event_handler", &[
-        ConnRequests, CmReqRx, CmRepRx, CmRtuRx, CmDreqRx, CmDrepRx, CmMraRx, CmUserRejRx, CmErrRejRx, CmActiveEst,
-        CmPassiveEst, CmAhReqRx, CmAhResolved, CmErr, CmErrRefused, CmErrReset, CmErrTimeout,
+    probe("ib_uverbs_qp_event_handler", &[IbUverbs], &[AsyncQpErrors]),
+    probe("ib_uverbs_cq_event_handler", &[IbUverbs], &[AsyncCqErrors]),
+    probe("ib_uverbs_srq_event_handler", &[IbUverbs], &[AsyncErrors]),
+    probe("ib_uverbs_event_handler", &[IbUverbs], &[AsyncErrors]),
+    probe("rdma_bind_addr", &[RdmaCm], &[Listen, ListenAny]),
+    probe("rdma_listen", &[RdmaCm], &[Listen, ListenAny, CmListen]),
+    probe("rdma_disconnect", &[RdmaCm], &[CmDreqTx, CmDrepTx]),
+    probe("_destroy_id", &[RdmaCm], &[
+        ListenFree, ConnRejected, CmDreqTx, CmDrepTx, CmUserRejTx, CmErrRejTx, CmErrReqFullq,
     ]),
-    tracepoint("cm_event_done", &[CmErrReqFullq]),
-    tracepoint("cm_disconnect", &[]),
-    tracepoint("icm_send_req", &[CmReqTx]),
-    tracepoint("icm_send_rep", &[CmRepTx, ConnAccepted]),
-    tracepoint("icm_send_rtu", &[CmRtuTx, CmActiveEst, CmPassiveEst]),
-    tracepoint("icm_send_dreq", &[CmDreqTx]),
-    tracepoint("icm_send_drep", &[CmDrepTx]),
-    tracepoint("icm_issue_drep", &[CmDrepTx]),
-    tracepoint("icm_send_rej", &[CmUserRejTx, CmErrRejTx, ConnRejected]),
-    tracepoint("icm_send_sidr_req", &[CmAhReqTx]),
-    tracepoint("icm_send_sidr_rep", &[CmAhResolved, ConnAccepted, ConnRejected]),
-    tracepoint("icm_send_dup_req", &[CmMraTx, CmErrRejTx]),
-    like("icm_send_dup_req", "icm_send_dup_rep", &[CmMraTx]),
-    tracepoint("icm_rej_unknown_err", &[CmErrUnexpected]),
-    like("icm_rej_unknown_err", "icm_dreq_unknown_err", &[CmErrUnexpected]),
-    like("icm_rej_unknown_err", "icm_mra_unknown_err", &[CmErrUnexpected]),
+    probe("cma_cm_event_handler", &[RdmaCm], &[
+        ConnRequests, CmReqRx, CmRepRx, CmRtuRx, CmDreqRx, CmDrepRx, CmMraRx, CmUserRejRx, CmErrRejRx, CmActiveEst,
+        CmPassiveEst, CmAhReqRx, CmAhResolved, CmErr, CmErrRefused, CmErrReset, CmErrTimeout, CmErrReqFullq, CmMraTx,
+    ]),
+    probe("cm_recv_handler", &[IbCm, RdmaCm], &[CmRepRx, CmRtuRx, CmDreqRx, CmDrepRx, CmMraRx, CmErrUnexpected]),
+    probe("cm_send_rej_locked", &[IbCm, RdmaCm], &[CmUserRejTx, CmErrRejTx, ConnRejected]),
+    probe("cm_send_sidr_rep_locked", &[IbCm, RdmaCm], &[CmAhResolved, ConnAccepted, ConnRejected]),
+    probe("ib_post_send_mad", &[IbCore, RdmaCm], &[
+        CmReqTx, CmRepTx, CmRtuTx, CmDreqTx, CmDrepTx, CmMraTx, CmErrRejTx, CmAhReqTx, ConnAccepted, CmActiveEst,
+        CmPassiveEst,
+    ]),
 ];
 
 /// The probes that a QP's own connection counters need.
-const FOR_EPS: [&str; 4] = ["icm_send_req", "icm_send_dreq", "cm_disconnect", "cm_event_handler"];
+const FOR_EPS: [&str; 3] = ["ib_post_send_mad", "rdma_disconnect", "cma_cm_event_handler"];
 
 /// The probes in place. Dropping this removes them.
 pub struct Probes {
     pub object: Loaded,
-    /// The tracepoints' programs, by name.
-    programs: HashMap<&'static str, OwnedFd>,
-    tracepoints: Vec<OwnedFd>,
+    /// The programs of those that were placed.
+    programs: Vec<OwnedFd>,
     kprobes: Kprobes,
     /// Those that could not be placed, each with the reason.
     missing: Vec<(&'static Probe, String)>,
+}
+
+/// Tells one loading of each probed module from another. None for one that is built in, absent, or on its way.
+pub type Loadings = [Option<u64>; MODULES.len()];
+
+/// The modules as they are loaded now.
+pub fn loadings() -> Loadings {
+    MODULES.map(|(_, name)| {
+        let state = Path::new("/sys/module").join(name).join("initstate");
+        (fs::read(&state).ok()? == b"live\n").then_some(state.metadata().ok()?.ino())
+    })
+}
+
+/// Every counter that the probes can give.
+pub fn all_counters() -> impl Iterator<Item = IaCounter> {
+    PROBES.iter().flat_map(|probe| probe.feeds).copied()
 }
 
 /// Whether `name` is a module that is loaded, rather than built in or absent.
@@ -126,6 +120,7 @@ impl Probes {
         let lacking = capabilities::lacking(&[capabilities::BPF, capabilities::PERFMON]);
         ensure!(lacking.is_empty(), "that needs root, or {}", lacking.join(" and "));
         ensure!(Path::new("/sys/module/ib_core").exists(), "the kernel's RDMA modules are not loaded");
+        let kprobes = Kprobes::new(PROBES.len() as u32)?;
         let mut offsets: Offsets = [0; MEMBERS.len()];
         let mut btf = Btf::open().ok().context("this kernel has no BTF")?;
         let located = MODULES.map(|module| locate(&mut btf, module, &mut offsets));
@@ -140,44 +135,33 @@ impl Probes {
             ("TRACER_NAMESPACE", namespace.as_bytes()),
             (aya_log::LEVEL, &log_level),
         ];
-        let (object, kprobes) = (Loaded::new(OBJECT, &globals)?, Kprobes::new(PROBES.len() as u32)?);
-        let (programs, tracepoints, missing) = Default::default();
-        let mut probes = Self { object, programs, tracepoints, kprobes, missing };
+        let object = Loaded::new(OBJECT, &globals)?;
+        let mut probes = Self { object, kprobes, programs: Vec::new(), missing: Vec::new() };
         for probe in PROBES {
-            let reason = match (&located[probe.module as usize], probes.kprobes.supported()) {
-                (Err(error), _) => Some(error.to_string()),
-                (_, Err(error)) if probe.tracepoint_program.is_none() => Some(error.to_string()),
-                _ => probes.place(probe).err().map(|error| {
-                    log::debug!("cannot probe {}: {error:#}", probe.name);
-                    format!("{} cannot be probed", probe.name)
-                }),
-            };
+            let unlocated = probe.modules.iter().find_map(|module| located[*module as usize].as_ref().err());
+            let reason = unlocated.map(ToString::to_string).or_else(|| {
+                let error = probes.place(probe).err()?;
+                log::debug!("cannot probe {}: {error:#}", probe.name);
+                Some(format!("{} cannot be probed", probe.name))
+            });
             probes.missing.extend(reason.map(|reason| (probe, reason)));
         }
         Ok(probes)
     }
 
     fn place(&mut self, probe: &Probe) -> Result<()> {
-        let Some(name) = probe.tracepoint_program else {
-            // With its module, a name is unambiguous, and the kernel need not search all its symbols.
-            let (_, module) = MODULES[probe.module as usize];
-            let prefix = if is_loaded(module) { format!("{module}:") } else { String::new() };
-            let program = self.object.kernel_probe(probe.name, BPF_PROG_TYPE_KPROBE)?;
-            return self.kprobes.attach(&(prefix + probe.name), program.as_fd());
-        };
-        let program: &OwnedFd = match self.programs.entry(name) {
-            Entry::Occupied(loaded) => loaded.into_mut(),
-            Entry::Vacant(place) => {
-                place.insert(self.object.kernel_probe(name, BPF_PROG_TYPE_RAW_TRACEPOINT)?)
-            }
-        };
-        self.tracepoints.push(sys::link_tracepoint(program.as_fd(), &CString::new(probe.name)?)?);
+        // With its module, a name is unambiguous, and the kernel need not search all its symbols.
+        let (_, module) = MODULES[probe.modules[0] as usize];
+        let prefix = if is_loaded(module) { format!("{module}:") } else { String::new() };
+        let program = self.object.kernel_probe(probe.name, BPF_PROG_TYPE_KPROBE)?;
+        self.kprobes.attach(&(prefix + probe.name), program.as_fd())?;
+        self.programs.push(program);
         Ok(())
     }
 
     /// The reader of the programs' log lines, under `--verbose`.
     pub fn logger(&self) -> Option<Logger> {
-        let program = self.programs.values().next().filter(|_| log::log_enabled!(log::Level::Debug))?;
+        let program = self.programs.first().filter(|_| log::log_enabled!(log::Level::Debug))?;
         Logger::init_from_id(sys::program_id(program.as_fd()).ok()?).ok()
     }
 
@@ -185,7 +169,7 @@ impl Probes {
     pub fn counters(&self) -> impl Iterator<Item = IaCounter> {
         let is_fed =
             |counter: &IaCounter| self.missing.iter().all(|(probe, _)| !probe.feeds.contains(counter));
-        PROBES.iter().flat_map(|probe| probe.feeds).copied().filter(is_fed)
+        all_counters().filter(is_fed)
     }
 
     /// Whether each QP's connects, disconnects and connection events are seen.

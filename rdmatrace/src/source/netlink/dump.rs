@@ -92,6 +92,7 @@ struct Claim {
 /// Takes dumps, one after another.
 #[derive(Default)]
 pub struct Dumper {
+    /// Open during a dump only, because it keeps ib_core from being unloaded.
     socket: Option<Socket>,
     buffer: Vec<u8>,
     /// By the device's index: whether it has live PSNs, and its owners in the dump before.
@@ -139,6 +140,7 @@ impl Dumper {
                 Err(error) => dump.failure = Some(format!("{name}: {error}")),
             }
         }
+        self.socket = None;
         dump
     }
 

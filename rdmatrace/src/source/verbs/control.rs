@@ -67,7 +67,7 @@ pub fn apply(
     call: &Call,
     function: Function,
 ) -> Option<()> {
-    let (role, time_ns) = (function.role, draft.moment(call.returned_ns));
+    let (role, time_ns) = (function.role, draft.moment(call.header.time_ns));
     let ia = match objects.contexts.get(&call.context) {
         None if role == Role::Open => draft.ia(objects.process, &device_name(&call.object)),
         context => context?.ia,
@@ -111,7 +111,7 @@ pub fn apply(
     };
     match role {
         Role::Open => draft.event(time_ns, ia, Happening::DeviceOpened),
-        Role::Close => objects.close(draft, call.context, call.returned_ns),
+        Role::Close => objects.close(draft, call.context, call.header.time_ns),
         Role::Devx => edit(&mut draft.world.ias, ia)?.devx = true,
         Role::QueryDevice => {
             let (limits, ia): (verbs::DeviceAttr, _) =
@@ -134,7 +134,7 @@ pub fn apply(
             edit(&mut draft.world.evds, id)?.size = size;
         }
         Role::DestroyCq | Role::DestroySrq => {
-            _ = objects.destroy(draft, objects.key(kind, call.address), call.returned_ns)
+            _ = objects.destroy(draft, objects.key(kind, call.address), call.header.time_ns)
         }
         Role::CreateQp => {
             let id = objects.add_qp(draft, call.address, &qp, call.entered_ns)?;
@@ -148,7 +148,7 @@ pub fn apply(
         Role::DestroyQp => {
             objects.adopt_qp(draft, call.address, &qp, true);
             let queue = objects
-                .destroy(draft, Key::of_qp(objects.pid, &qp), call.returned_ns)
+                .destroy(draft, Key::of_qp(objects.pid, &qp), call.header.time_ns)
                 .filter(|queue| queue.connected)?;
             connections.note(time_ns, queue.id, EpCounter::Disconnect);
         }
@@ -187,7 +187,7 @@ fn modify(
 }
 
 fn region(objects: &mut Objects, draft: &mut Draft, ia: Id, call: &Call, function: Function) {
-    let (mr, time_ns): (verbs::Mr, _) = (view(&call.object), draft.moment(call.returned_ns));
+    let (mr, time_ns): (verbs::Mr, _) = (view(&call.object), draft.moment(call.header.time_ns));
     let old = objects.regions.remove(&call.address).and_then(|id| draft.world.regions.get(&id).cloned());
     old.iter().for_each(|old| draft.end(time_ns, old.id));
     // An implicit on-demand region has the length of all memory, and registers none of it.

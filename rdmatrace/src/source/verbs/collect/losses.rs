@@ -25,8 +25,11 @@ fn shared_losses(shared: &Shared, max_queues: usize, draft: &mut Draft) {
 
 /// Puts what the probes could not count in `health`, with what they cost.
 pub fn losses(kit: &mut Kit, draft: &mut Draft) {
-    let globals = kit.programs.globals();
+    let globals = &kit.programs.globals;
     shared_losses(&globals.shared, MAX_QUEUES as usize, draft);
+    if globals.abandoned_calls.is_set() {
+        super::super::abandoned(draft);
+    }
     if globals.lost_calls.is_set() {
         let detail = format!(
             "{} control calls came faster than we could read them, and are not counted",
@@ -34,7 +37,7 @@ pub fn losses(kit: &mut Kit, draft: &mut Draft) {
         );
         draft.world.health.miss("calls-lost", detail);
     }
-    let in_probes = kit.cost.total_ns(&kit.programs, &mut kit.linker, &mut kit.images);
+    let in_probes = kit.cost.total_ns(&kit.programs, &mut kit.linker, &kit.images);
     draft.world.health.cost_ns = match kit.engine {
         Engine::Inline => Some(in_probes.unwrap_or(0).saturating_add(inline::cost_ns(&draft.world)))
             .max(draft.world.health.cost_ns),

@@ -7,6 +7,7 @@ mod slot;
 
 use std::collections::HashMap;
 
+use rdmatrace_common::functions::Role;
 use rdmatrace_common::inline::{CqSlot, QpSlot, Slot, Table};
 use rdmatrace_common::tables::{CHUNK_REQUESTS, Chunk, Identity};
 
@@ -58,7 +59,7 @@ pub fn all(kit: &Kit, tracees: &mut HashMap<u32, Tracee>, draft: &mut Draft, gon
         if is_over {
             (0..slot.ring_len.get() / CHUNK_REQUESTS)
                 .for_each(|number| programs.chunks.remove(chunk_key(number)));
-            programs.globals().shared.ring_requests.fetch_add(slot.ring_len.get().wrapping_neg());
+            programs.globals.shared.ring_requests.fetch_add(slot.ring_len.get().wrapping_neg());
         }
         !is_over
     });
@@ -93,7 +94,7 @@ fn inside(tracee: &mut Tracee, draft: &mut Draft, table: &Table, doubts: &mut Do
         let ring = |number, seq| Some(table.chunk(slot, number, false)?.place(seq).get());
         let is_over = qp(tracee, draft, &slot.qp, doubts, ring);
         if is_over {
-            slot.chunks.iter().for_each(|id| table.chunks.free(id.get()));
+            slot.chunks.iter().for_each(|id| table.chunk_pool().free(id.get()));
             table.shared.ring_requests.fetch_add(slot.qp.ring_len.get().wrapping_neg());
         }
         is_over
@@ -102,13 +103,20 @@ fn inside(tracee: &mut Tracee, draft: &mut Draft, table: &Table, doubts: &mut Do
 }
 
 /// Frees what the kernel keeps by address and by thread for process `pid`.
-pub fn forget_process(kit: &mut Kit, pid: u32, had_objects: bool) {
+pub fn forget_process(kit: &mut Kit, draft: &mut Draft, pid: u32, had_objects: bool) {
     let programs = &kit.programs;
     kit.cost.retire(programs, u64::from(pid) << 32 | u64::from(pid));
     if programs.settings.cookies == 0 {
         programs.points.retain(|point, _| point.pid != u64::from(pid));
     }
     if had_objects {
+        programs.parked.retain(|point, frame| {
+            let is_left = point.pid == u64::from(pid);
+            if is_left && frame.call.header.code != u64::from(Role::Wait.with(0).code()) {
+                super::abandoned(draft);
+            }
+            !is_left
+        });
         programs.known.retain(|point, _| point.pid != u64::from(pid));
     }
 }

@@ -30,7 +30,7 @@ pub fn seed(slot: &Cq, context: u64, members: u64) {
 pub fn seed_cqs(programs: &Programs, pid: u32, qps: &[(u64, verbs::Qp)]) {
     for (address, context, members) in cq_members(qps) {
         let (id, key, slot) = (
-            programs.globals().last_id.fetch_add(1) + 1,
+            programs.globals.last_id.fetch_add(1) + 1,
             Key { address, number: Key::CQ, pid },
             Cq::new_zeroed(),
         );

@@ -4,23 +4,19 @@
 //! The stub has no branch and leaves the flags and the stack alone. If a call fails, the rest fail harmlessly too.
 
 use std::ffi::CString;
-use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use libc::user_regs_struct;
-use nix::sys::ptrace;
-use nix::unistd::Pid;
-use rdmatrace_common::inline::{BYTES, MARK, NAME};
+use rdmatrace_common::inline::{BYTES, CQ_SLOTS, MARK, NAME, RESERVED, TABLE};
 
-use super::{freeze, region};
-use crate::source::tree;
-use crate::source::verbs::process::image::Images;
+use super::borrow::{Borrowed, Saved};
+use super::region;
 use crate::source::verbs::process::memory::Memory;
+use crate::source::verbs::process::text::ProcessText;
 
 const PAGE_BYTES: u64 = 4096;
 /// The most room that the stub needs.
-const STUB_BYTES: usize = 512;
-const PTRACE_GET_RSEQ_CONFIGURATION: libc::c_uint = 0x420f;
+const STUB_BYTES: usize = 640;
 
 /// An argument of one of the stub's system calls.
 #[derive(Clone, Copy)]
@@ -32,24 +28,33 @@ pub enum Argument {
     Descriptor,
     /// The address of the memfd's name.
     Name,
+    /// The address of the thread's own signal mask.
+    SignalMask,
+    /// The size of the CQ slots that the tracer is about to fill.
+    SeededBytes,
 }
 
 /// The stub's system calls. The first gives the descriptor, and the second the region's address.
 ///
 /// The file stays empty until we size it, because a limit on file sizes would kill the target for doing that.
-pub const CALLS: [(i64, &[Argument]); 7] = {
-    use Argument::{Constant as C, Descriptor, Name, Region};
+pub const CALLS: [(i64, &[Argument]); 11] = {
+    use Argument::{Constant as C, Descriptor, Name, Region, SeededBytes, SignalMask};
     use libc::*;
     const READ_WRITE: Argument = C((PROT_READ | PROT_WRITE) as u64);
     const PRIVATE: Argument = C((MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED) as u64);
     [
         (SYS_memfd_create, &[Name, C((MFD_CLOEXEC | MFD_ALLOW_SEALING) as u64)]),
-        (SYS_mmap, &[C(0), C(BYTES), READ_WRITE, C(MAP_SHARED as u64), Descriptor, C(0)]),
+        (SYS_mmap, &[C(0), C(BYTES), C(PROT_NONE as u64), C(MAP_SHARED as u64), Descriptor, C(0)]),
         (SYS_close, &[Descriptor]),
+        // After mlockall(MCL_FUTURE), it would count against the limit on locked memory.
+        (SYS_munlock, &[Region(0), C(BYTES)]),
         (SYS_madvise, &[Region(0), C(BYTES), C(MADV_DONTDUMP as u64)]),
+        (SYS_mprotect, &[Region(TABLE), C(RESERVED - TABLE), READ_WRITE]),
+        (SYS_mprotect, &[Region(CQ_SLOTS), SeededBytes, READ_WRITE]),
         (SYS_mmap, &[Region(MARK), C(PAGE_BYTES), READ_WRITE, PRIVATE, C(u64::MAX), C(0)]),
         (SYS_madvise, &[Region(MARK), C(PAGE_BYTES), C(MADV_WIPEONFORK as u64)]),
         (SYS_mprotect, &[Region(0), C(MARK), C((PROT_READ | PROT_EXEC) as u64)]),
+        (SYS_rt_sigprocmask, &[C(SIG_SETMASK as u64), SignalMask, C(0), C(size_of::<u64>() as u64)]),
     ]
 };
 
@@ -86,12 +91,12 @@ impl Code {
     }
 }
 
-/// The stub for `address`, and the addresses of its first instruction and of the one after its last system call.
-///
-/// It ends by going on as `resume` says.
-fn stub(address: u64, resume: &user_regs_struct) -> Result<(Vec<u8>, Range<u64>)> {
+/// The stub for `address`, and the address of its first instruction. It ends by letting `thread` go on as it was.
+fn stub(address: u64, thread: &Saved, seeded_bytes: u64) -> Result<(Vec<u8>, u64)> {
     use register::*;
-    let mut code = Code(CString::new(NAME)?.into_bytes_with_nul());
+    let mut code = Code(thread.signal_mask.to_le_bytes().into());
+    let name = address + code.0.len() as u64;
+    code.0.extend(CString::new(NAME)?.into_bytes_with_nul());
     let start = address + code.0.len() as u64;
     for (index, (number, arguments)) in CALLS.into_iter().enumerate() {
         for (argument, to) in arguments.iter().zip(ARGUMENTS) {
@@ -99,14 +104,16 @@ fn stub(address: u64, resume: &user_regs_struct) -> Result<(Vec<u8>, Range<u64>)
                 Argument::Constant(value) => code.mov(to, value),
                 Argument::Region(offset) => code.lea(to, R13, offset as u32),
                 Argument::Descriptor => code.lea(to, RBX, 0),
-                Argument::Name => code.mov(to, address),
+                Argument::Name => code.mov(to, name),
+                Argument::SignalMask => code.mov(to, address),
+                Argument::SeededBytes => code.mov(to, seeded_bytes),
             }
         }
         code.mov(RAX, number as u64);
         code.0.extend([0x0f, 0x05]);
         [RBX, R13].get(index).into_iter().for_each(|kept| code.lea(*kept, RAX, 0));
     }
-    let (calls, r) = (start..address + code.0.len() as u64, resume);
+    let r = &thread.registers;
     let saved = [r.rax, r.rcx, r.rbx, r.r11, r.r13, r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9];
     [RAX, RCX, RBX, R11, R13]
         .into_iter()
@@ -116,43 +123,11 @@ fn stub(address: u64, resume: &user_regs_struct) -> Result<(Vec<u8>, Range<u64>)
     // jmp [rip], followed by the address.
     code.0.extend([0xff, 0x25, 0, 0, 0, 0].into_iter().chain(r.rip.to_le_bytes()));
     ensure!(code.0.len() <= STUB_BYTES, "the stub has outgrown its room");
-    Ok((code.0, calls))
-}
-
-/// `registers` as the kernel would leave them, which makes an interrupted system call again.
-fn restarted(mut registers: user_regs_struct) -> user_regs_struct {
-    const RESTART_BLOCK: i64 = -516;
-    const SYSCALL_BYTES: u64 = 2;
-    match registers.rax as i64 {
-        _ if (registers.orig_rax as i64) < 0 => return registers,
-        -514..=-512 => registers.rax = registers.orig_rax,
-        RESTART_BLOCK => registers.rax = libc::SYS_restart_syscall as u64,
-        _ => return registers,
-    }
-    registers.rip -= SYSCALL_BYTES;
-    registers
-}
-
-/// Whether thread `tid` is at `rip` in a restartable sequence, which the kernel would no longer abort for it.
-fn is_in_rseq(memory: &Memory, tid: u32, rip: u64) -> bool {
-    let mut configuration = [0_u64; 3];
-    // SAFETY: the size is that of the buffer.
-    unsafe {
-        libc::ptrace(
-            PTRACE_GET_RSEQ_CONFIGURATION,
-            tid,
-            size_of_val(&configuration),
-            configuration.as_mut_ptr(),
-        )
-    };
-    let sequence = memory
-        .read::<u64>(configuration[0].wrapping_add(8))
-        .and_then(|address| memory.read::<[u64; 3]>(address));
-    sequence.is_some_and(|[_, start, len]| rip.wrapping_sub(start) < len)
+    Ok((code.0, start))
 }
 
 /// The address of unused zeros after the code of some library, in the rest of its last page.
-pub fn find_room(memory: &Memory, images: &mut Images) -> Option<u64> {
+pub fn find_room(ProcessText { memory, images }: ProcessText) -> Option<u64> {
     memory.code().collect::<Vec<_>>().into_iter().rev().find_map(|map| {
         let end =
             images.of(memory, map).ok()?.code_end.checked_sub(map.offset)?.checked_add(map.address.0)?;
@@ -165,40 +140,21 @@ pub fn find_room(memory: &Memory, images: &mut Images) -> Option<u64> {
     })
 }
 
-/// Has one of the stopped threads `tids` map a new region, through a stub at `room`, and returns the region's address.
+/// Has `thread` map a new region, through a stub at `room`, and returns the region's address.
 ///
-/// That thread is left stopped at the end of the stub's system calls.
-pub fn map_region(memory: &mut Memory, tids: &[u32], room: u64) -> Result<u64> {
-    let thread = |tid: u32| Pid::from_raw(tid as i32);
-    // A thread that was running is best: a sleeping one has a system call to make again.
-    let (tid, registers) = (tids.iter().filter_map(|tid| Some((*tid, ptrace::getregs(thread(*tid)).ok()?))))
-        .filter(|(tid, registers)| !is_in_rseq(memory, *tid, registers.rip) && tree::is_borrowable(*tid))
-        .min_by_key(|(_, registers)| registers.orig_rax as i64 >= 0)
-        .context("none of its threads can be borrowed just now; try again")?;
-    let (code, calls) = stub(room, &restarted(registers))?;
+/// The thread is left stopped at the end of the stub's system calls.
+pub fn map_region(memory: &mut Memory, thread: &Borrowed, room: u64, seeded_bytes: u64) -> Result<u64> {
+    let (code, start) = stub(room, &thread.saved, seeded_bytes)?;
     // A stub's room is never used again, because its thread may not have left it yet.
-    ensure!(
-        memory.read::<[u8; STUB_BYTES]>(room) == Some([0; STUB_BYTES]),
-        "another tracer is attaching to it"
-    );
-    memory.writer()?.write_bytes(room, &code).context("its code cannot be written to")?;
-    ptrace::setregs(thread(tid), user_regs_struct { rip: calls.start, orig_rax: u64::MAX, ..registers })?;
-    let mut base = None;
-    freeze::wait_until(|| {
-        match ptrace::getregs(thread(tid)) {
-            // On the way into a call, rax holds -ENOSYS.
-            Ok(now) if now.rip == calls.end && now.rax as i64 != -i64::from(libc::ENOSYS) => {
-                base = Some(now.r13)
-            }
-            Ok(_) => tree::run_to_next_call(tid),
-            Err(_) => return memory.is_gone(),
-        }
-        base.is_some()
-    });
+    ensure!(memory.read(room) == Some([0_u8; STUB_BYTES]), "is being attached to by another tracer");
+    memory.writer()?.write_bytes(room, &code).context("has code that cannot be written to")?;
+    let base = thread.run(user_regs_struct { rip: start, ..thread.saved.registers })?.r13;
     memory.refresh()?;
-    base.filter(|base| region::bases(memory).contains(base)).context(
-        "it could not map the wrappers, for a limit on its memory or descriptors, or a security policy",
-    )
+    ensure!(
+        region::bases(memory).contains(&base),
+        "could not map the wrappers, for a limit on its memory or descriptors, or a security policy"
+    );
+    Ok(base)
 }
 
 #[cfg(test)]
@@ -213,8 +169,9 @@ mod tests {
         let mut registers: user_regs_struct = unsafe { std::mem::transmute([u64::MAX - 1; 27]) };
         registers.rip = 0x7f12_3456_789a;
         let address = 0x7f00_0000_0000;
-        let (code, calls) = stub(address, &registers).unwrap();
-        let (instructions, target) = code[(calls.start - address) as usize..].split_last_chunk().unwrap();
+        let thread = Saved { registers, signal_mask: 0 };
+        let (code, start) = stub(address, &thread, 1 << 20).unwrap();
+        let (instructions, target) = code[(start - address) as usize..].split_last_chunk().unwrap();
         assert_eq!(u64::from_le_bytes(*target), registers.rip);
         let mut changed = std::collections::BTreeSet::new();
         for instruction in Decoder::new(64, instructions, 0) {

@@ -3,31 +3,43 @@
 //! Nothing here ever has to be undone. Each step leaves the target working if we die right after it, and the wrappers
 //! take themselves out once nobody holds the region's lock.
 
-mod freeze;
+mod borrow;
 mod inject;
 mod region;
 mod seccomp;
+mod swaps;
 
-use std::collections::BTreeSet;
+use std::collections::HashMap;
+use std::fs::File;
 
 use anyhow::{Context, Result, bail, ensure};
+use libc::user_regs_struct;
+use procfs::process::MMPermissions;
+use rdmatrace_common::calls::Call;
 use rdmatrace_common::functions::{CONTEXT, Pointers};
-use rdmatrace_common::inline::{MARK, PRIVATE, Site, Table, is_thunk_of};
-use rdmatrace_common::verbs::CONTEXT_PRIVATE;
+use rdmatrace_common::inline::{BYTES, CQ_SLOTS, CqSlot, Entry, Lasting, Site, TABLE, Table};
+use rdmatrace_common::tables::Key;
+use zerocopy::FromZeros;
 
+use self::borrow::Borrowed;
 use self::region::Region;
 pub use self::region::original_of;
+use self::swaps::Swap;
+use super::collect;
+use super::probes::holds::Holds;
+use super::probes::status_field;
 use super::process::image::Images;
-use super::process::memory::{Memory, garbles_opcodes, proc_text};
-use super::process::scan;
+use super::process::memory::{Memory, proc_text};
+use super::process::seized::{DEBUGGED, stay_awake};
+use super::process::text::ProcessText;
 use crate::model::{EpCounter, EvdCounter, World};
-
-/// How far into libibverbs' private table of functions a pointer is looked for.
-const PRIVATE_WORDS: usize = 128;
+use crate::source::draft::monotonic_ns;
 
 /// About what the wrappers add to a poll, and to a request or a completion, by `cargo xtask bench loops`.
 const POLL_NS: u64 = 3;
 const REQUEST_NS: u64 = 10;
+/// It goes after "process N".
+const TAKEN: &str = "has the wrappers of another rdmatrace, which is still running";
 
 /// An estimate of the time that the wrappers have added to the calls that `world` counts.
 pub fn cost_ns(world: &World) -> u64 {
@@ -50,46 +62,48 @@ pub fn cost_ns(world: &World) -> u64 {
 }
 
 /// The inline engine's part in one address space.
+///
+/// A new context is wrapped while the thread that opened it still waits, and so before any other can use it. Objects
+/// that are in use already are wrapped by the first thread to hit a tripwire on one of their functions.
+#[derive(Default)]
 pub struct Wrappers {
     region: Option<Region>,
+    /// The process's folder in /proc, locked. It keeps another tracer away until there is a region to do that.
+    reservation: Option<File>,
     /// The objects whose pointers are still to be wrapped.
     due: Vec<(u64, Pointers)>,
-    /// Whether this thread is the process's ptracer already.
-    is_seized: bool,
+    /// The address, the context and the members of each CQ, until there is a table to put them in.
+    pub seeds: Vec<(u64, u64, u64)>,
+    /// Where the pointer to each function that has had a tripwire is kept.
+    sites: HashMap<u64, Site>,
 }
 
-/// Fails, with the reason, if wrappers cannot be shown to be safe in process `pid`. It leaves the process as it was.
-pub fn check_target(memory: &mut Memory, is_seized: bool) -> Result<()> {
-    let pid = memory.pid;
-    let status = proc_text(pid, "status")?;
-    let field = |name| super::probes::status_field(&status, name);
-    let offsets = proc_text(pid, "timens_offsets").unwrap_or_default();
-    let refuse = |why: &str| bail!("process {pid} {why}; use `--engine probe`");
+/// Fails, with the reason, if wrappers cannot be shown to be safe in `memory`. The error goes after "process N".
+fn check_target(memory: &Memory) -> Result<()> {
+    let status = proc_text(memory.pid, "status")?;
+    let offsets = proc_text(memory.pid, "timens_offsets").unwrap_or_default();
     if region::is_held(memory) {
-        return refuse("has the wrappers of another rdmatrace, which is still running");
-    } else if super::probes::has_shadow_stack(&status) {
-        return refuse("uses a shadow stack, under which the inline engine is not known to be safe");
-    } else if !is_seized && field("TracerPid:") != "0" {
-        return refuse("is under a debugger or another tracer, and the inline engine needs ptrace");
+        bail!(TAKEN);
+    } else if status_field(&status, "x86_Thread_features:").contains("shstk") {
+        bail!("uses a shadow stack, under which the inline engine is not known to be safe");
     } else if offsets.split_whitespace().any(|word| word.parse().is_ok_and(|offset: i64| offset != 0)) {
-        return refuse("has a clock of its own, in a time namespace");
-    } else if field("Seccomp:") == "0" && field("Threads:") == "1" {
-        return Ok(());
+        bail!("has a clock of its own, in a time namespace");
     }
-    let filtered = seccomp::filtered_threads(pid)?;
-    match filtered.is_empty() {
-        true => Ok(()),
-        false => freeze::with_all_stopped(memory, is_seized, |_, _| {
-            filtered.iter().try_for_each(|tid| seccomp::check(*tid))
-        })
-        .or_else(|error| refuse(&format!("{error:#}"))),
-    }
+    Ok(())
+}
+
+/// Whether process `pid` has a seccomp filter, which can be judged only once a thread has hit a tripwire.
+pub fn has_filter(pid: u32) -> bool {
+    seccomp::filter_counts(pid).is_ok_and(|counts| !counts.is_empty())
 }
 
 impl Wrappers {
-    /// None so far.
-    pub fn new(is_seized: bool) -> Self {
-        Self { region: None, due: Vec::new(), is_seized }
+    /// Fails, with the reason, if a running process cannot have our wrappers. The error goes after "process N".
+    pub fn reserve(&mut self, memory: &Memory) -> Result<()> {
+        check_target(memory)?;
+        ensure!(status_field(&proc_text(memory.pid, "status")?, "TracerPid:") == "0", DEBUGGED);
+        ensure!(self.reservation.insert(File::open(memory.proc(""))?).try_lock().is_ok(), TAKEN);
+        Ok(())
     }
 
     /// The table that the wrappers count in, once they are in the target.
@@ -97,134 +111,167 @@ impl Wrappers {
         self.region.as_ref().map(Region::table)
     }
 
+    /// The address of the region in the target, once it is there.
+    pub fn base(&self) -> Option<u64> {
+        self.region.as_ref().map(|region| region.base)
+    }
+
     /// Asks for the `pointers` of the object at `address` to be wrapped.
     pub fn want(&mut self, address: u64, pointers: Pointers) {
         self.due.push((address, pointers));
     }
 
-    /// Whether something was asked for that is not wrapped yet.
-    pub fn has_due(&self) -> bool {
-        !self.due.is_empty()
+    /// How many objects were asked for that are not wrapped yet.
+    pub fn due(&self) -> usize {
+        self.due.len()
     }
 
-    /// Wraps what was asked for. `prepare` gets the table before any wrapper counts in it.
-    pub fn commit(
-        &mut self,
-        memory: &mut Memory,
-        images: &mut Images,
-        prepare: impl FnOnce(&Table) + Send,
-    ) -> Result<()> {
-        let (mut due, region) = (std::mem::take(&mut self.due), &mut self.region);
-        let mut room = None;
+    /// Starts to count in the region at `base`.
+    fn open(&mut self, memory: &Memory, base: u64) -> Result<()> {
+        let table = self.region.insert(Region::open(memory, base)?).table();
+        // A region that an earlier tracer left may give the target access to fewer slots than there are CQs now.
+        let slots = base + CQ_SLOTS..base + CQ_SLOTS + seeded_bytes(&self.seeds);
+        let open = memory.mapping(slots.start).filter(|map| map.perms.contains(MMPermissions::WRITE));
+        if open.is_some_and(|map| map.address.1 >= slots.end) {
+            for (address, context, members) in self.seeds.drain(..) {
+                let key = Key { address, number: Key::CQ, pid: 0 };
+                table.take(key, true, monotonic_ns(), |slot: &CqSlot| {
+                    collect::seed(&slot.cq, context, members)
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes over a region that an earlier tracer left, if we have none.
+    fn reuse_region(&mut self, memory: &mut Memory) -> Result<()> {
         // A new context may lie in a mapping of its own.
         memory.refresh()?;
-        if let Some(region) = region {
-            // A program can open devices faster than it can be stopped. We catch up on those that need nothing by now.
-            let is_needed = |&(address, pointers): &(u64, Pointers)| {
-                !changes(memory, region, address, pointers).is_ok_and(|changes| changes.is_empty())
-            };
-            due.retain(is_needed);
-            if due.is_empty() {
-                return Ok(());
-            }
-        } else {
-            check_target(memory, self.is_seized)?;
-            match region::reusable(memory) {
-                Some(base) => *region = Some(Region::open(memory, base)?),
-                None => room = inject::find_room(memory, images),
-            }
+        if self.region.is_some() {
+            return Ok(());
         }
-        // A word that holds a provider's function can take its thunk whatever it is a part of, even of an object that
-        // was just freed. But nobody may free and reuse it between our look and our write.
-        freeze::with_all_stopped(memory, self.is_seized, |memory, tids| {
-            let region = match region {
-                Some(region) => region,
-                none => {
-                    let base = inject::map_region(
-                        memory,
-                        tids,
-                        room.context("none of its libraries has room for the stub")?,
-                    )?;
-                    none.insert(Region::open(memory, base)?)
-                }
-            };
-            prepare(region.table());
+        check_target(memory)?;
+        region::reusable(memory).map_or(Ok(()), |base| self.open(memory, base))
+    }
+
+    /// Room for the stub that maps a region, unless we have one.
+    fn room(&mut self, memory: &mut Memory, images: &Images) -> Result<Option<u64>> {
+        self.reuse_region(memory)?;
+        let room = || {
+            inject::find_room(ProcessText { memory, images }).context("has no library with room for the stub")
+        };
+        self.region.is_none().then(room).transpose()
+    }
+
+    /// Has `thread` map a region through a stub at `room`, if that is given.
+    fn region(&mut self, memory: &mut Memory, thread: &Borrowed, room: Option<u64>) -> Result<&Region> {
+        seccomp::check(memory.pid, thread)?;
+        if let Some(room) = room {
+            let base = inject::map_region(memory, thread, room, seeded_bytes(&self.seeds))?;
+            self.open(memory, base)?;
+        }
+        self.region.as_ref().context("has no wrappers")
+    }
+
+    /// Wraps the context that `call` has opened. False if its thread has not waited.
+    pub fn wrap_new_context(
+        &mut self,
+        memory: &mut Memory,
+        images: &Images,
+        holds: &Holds,
+        call: &Call,
+    ) -> Result<bool> {
+        let (room, _awake) = (self.room(memory, images)?, stay_awake()?);
+        let write = |memory: &Memory, region: &Region| {
             let writer = memory.writer()?;
-            writer.write(region.base + MARK, 1)?;
-            for (address, pointers) in due {
-                // From the top down, wr_complete and the setters are wrapped before the builders.
-                changes(memory, region, address, pointers)?
-                    .into_iter()
-                    .rev()
-                    .try_for_each(|(place, thunk)| writer.write(place, thunk))?;
+            let swaps = swaps::of_object(memory, &region.table().lasting, call.address, CONTEXT)?;
+            anyhow::Ok(swaps.iter().try_for_each(|swap| writer.write(swap.place, swap.thunk))?)
+        };
+        match &self.region {
+            Some(region) if holds.claim(call.header.ticket) => write(memory, region)?,
+            _ => {
+                let Some(thread) = Borrowed::take(holds, call.header.ticket)? else { return Ok(false) };
+                let region = self.region(memory, &thread, room)?;
+                write(memory, region)?;
             }
-            Ok(())
-        })
+        }
+        self.due.retain(|(address, _)| *address != call.address);
+        Ok(true)
+    }
+
+    fn due_swaps(&self, memory: &Memory, lasting: &Lasting) -> Result<Vec<Swap>> {
+        let swaps =
+            self.due.iter().map(|&(address, pointers)| swaps::of_object(memory, lasting, address, pointers));
+        Ok(swaps.collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    /// The functions that the objects which are due point to, and which so need a tripwire.
+    pub fn functions_due(&mut self, memory: &mut Memory) -> Result<Vec<u64>> {
+        self.reuse_region(memory)?;
+        // Without a region, a table of our own serves to find the same pointers.
+        let lasting = Lasting::new_zeroed();
+        let swaps = self.due_swaps(memory, self.table().map_or(&lasting, |table| &table.lasting))?;
+        if swaps.is_empty() {
+            self.due.clear();
+        }
+        let sites: HashMap<u64, Site> = swaps.iter().map(|swap| (swap.original, swap.site)).collect();
+        self.sites.extend(&sites);
+        Ok(sites.into_keys().collect())
+    }
+
+    /// Has the thread of `call`, which has hit a tripwire, wrap all that is due and begin its call again. False if it
+    /// has not waited, so that the call goes uncounted. `prepare` gets the region first.
+    pub fn answer_tripwire(
+        &mut self,
+        memory: &mut Memory,
+        images: &Images,
+        holds: &Holds,
+        call: &Call,
+        prepare: impl FnOnce(u64, &Table),
+    ) -> Result<bool> {
+        let [rdi, rsi, rdx, rcx, r8, r9] = call.arguments;
+        let is_from_a_wrapper = self.base().is_some_and(|base| r9.wrapping_sub(base) < BYTES);
+        if is_from_a_wrapper && self.due.is_empty() {
+            return Ok(true);
+        }
+        let site = *self.sites.get(&call.address).context("has hit a tripwire that is not ours")?;
+        let room = self.room(memory, images)?;
+        let Some(thread) = Borrowed::take(holds, call.header.ticket)? else { return Ok(is_from_a_wrapper) };
+        self.region(memory, &thread, room)?;
+        let region = self.region.as_ref().context("has no wrappers")?;
+        let (table, base) = (region.table(), region.base);
+        prepare(base, table);
+        let swaps = self.due_swaps(memory, &table.lasting)?;
+        let thunk = table.lasting.thunk(call.address, site).context(swaps::TOO_MANY)?;
+        // Its first instruction has done nothing that the same registers would not do again.
+        let entry =
+            user_regs_struct { rdi, rsi, rdx, rcx, r8, r9, rsp: call.stack, ..thread.saved.registers };
+        table.lasting.signal_mask.set(thread.saved.signal_mask);
+        for swaps in swaps.chunks(table.swaps.list.len()) {
+            for (place, swap) in table.swaps.list.iter().zip(swaps) {
+                place
+                    .iter()
+                    .zip([swap.place, swap.old, swap.thunk])
+                    .for_each(|(word, value)| word.set(value));
+            }
+            table.swaps.next.set(0);
+            table.swaps.len.set(swaps.len() as u64);
+            thread.run(user_regs_struct { rip: region.installer(), r9: entry_of(base, thunk), ..entry })?;
+        }
+        let rip = if is_from_a_wrapper { call.address } else { thunk };
+        thread.resume(user_regs_struct { rip, ..entry })?;
+        self.due.clear();
+        Ok(true)
     }
 }
 
-/// The places and thunks for the `pointers` of the object at `address`.
-fn changes(
-    memory: &Memory,
-    region: &Region,
-    address: u64,
-    pointers: Pointers,
-) -> Result<BTreeSet<(u64, u64)>> {
-    let (mut changes, table, base) = (BTreeSet::new(), region.table(), region.base);
-    let Some(words) = memory.read_words(address.wrapping_add_signed(pointers.start), pointers.words) else {
-        return Ok(changes);
-    };
-    let word = |offset: i64| pointers.at(&words, offset);
-    if pointers.start == CONTEXT.start {
-        // It may have been closed since. Its own functions tell which code is the provider's.
-        let provider = memory.code_at(original_of(memory, word(CONTEXT.slots[0].0)));
-        let Some(provider) = provider.filter(|_| scan::context_fd(memory, address).is_some()) else {
-            return Ok(changes);
-        };
-        region::add_provider(table, provider.address)?;
-        if garbles_opcodes(provider) {
-            table.garbled_opcodes.set(1);
-        }
-        changes.extend(wrap_private(memory, table, base, word)?);
-    }
-    // A child inherits its parent's thunks, which would count nothing.
-    let unwrapped = |offset| {
-        if is_thunk_of(base, word(offset)) { word(offset) } else { original_of(memory, word(offset)) }
-    };
-    let replace = |offset, _, thunk| _ = changes.insert((address.wrapping_add_signed(offset), thunk));
-    ensure!(table.lasting.wrap(pointers, unwrapped, replace), "it has too many different functions to wrap");
-    Ok(changes)
+fn seeded_bytes(seeds: &[(u64, u64, u64)]) -> u64 {
+    (seeds.len().min(rdmatrace_common::inline::QUEUES_MAX) * size_of::<CqSlot>()) as u64
 }
 
-/// The places and thunks for the control functions in the private table of the context that `word` reads.
-fn wrap_private(
-    memory: &Memory,
-    table: &Table,
-    base: u64,
-    word: impl Fn(i64) -> u64,
-) -> Result<Vec<(u64, u64)>> {
-    let start = word(CONTEXT_PRIVATE);
-    let private: Vec<u64> =
-        (0..PRIVATE_WORDS as u64).map_while(|index| memory.read(start.wrapping_add(8 * index))).collect();
-    let mut changes = Vec::new();
-    for (copy, function) in PRIVATE.into_iter().filter(|(copy, _)| table.lasting.is_provider(word(*copy))) {
-        // The table of a context that is being closed is gone already.
-        let Some(index) = private.iter().position(|pointer| original_of(memory, *pointer) == word(copy))
-        else {
-            ensure!(
-                changes.is_empty(),
-                "this libibverbs keeps its {:?} function where we cannot find it",
-                function.role
-            );
-            continue;
-        };
-        if !is_thunk_of(base, private[index]) {
-            let thunk = table.lasting.thunk(word(copy), Site::new(8 * index as i64, function));
-            changes.push((
-                start + 8 * index as u64,
-                thunk.context("it has too many different functions to wrap")?,
-            ));
-        }
-    }
-    Ok(changes)
+/// The address of the entry of `thunk`, in the region at `base`.
+fn entry_of(base: u64, thunk: u64) -> u64 {
+    use rdmatrace_common::inline::{THUNK_BYTES, THUNKS};
+    let index = (thunk - base - THUNKS) / THUNK_BYTES;
+    base + TABLE + std::mem::offset_of!(Table, lasting.entries) as u64 + index * size_of::<Entry>() as u64
 }

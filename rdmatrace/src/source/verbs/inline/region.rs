@@ -25,8 +25,14 @@ const THUNK_END: [u8; 5] = [0x41, 0xff, 0x61, 0x08, 0xcc];
 /// What the distance is counted from.
 const AFTER_DISTANCE: u64 = 11;
 
-/// The first [`MARK`] bytes of every region, and the offset of the wrappers' entry point in them.
-static CODE: LazyLock<(Vec<u8>, u64)> = LazyLock::new(|| {
+/// The first [`MARK`] bytes of every region, and the offsets of the wrappers' two exports in them.
+struct WrapperCode {
+    bytes: Vec<u8>,
+    resolve: u64,
+    install: u64,
+}
+
+static CODE: LazyLock<WrapperCode> = LazyLock::new(|| {
     let bytes = aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/objects/wrappers.so"));
     let elf = object::File::parse(bytes).expect("the embedded wrappers are an ELF file");
     assert_eq!(elf.dynamic_relocations().into_iter().flatten().count(), 0, "nothing relocates the wrappers");
@@ -41,7 +47,8 @@ static CODE: LazyLock<(Vec<u8>, u64)> = LazyLock::new(|| {
         let distance = (entry - code.len()) as u32 - AFTER_DISTANCE as u32;
         code.extend(THUNK_START.into_iter().chain(distance.to_le_bytes()).chain(THUNK_END));
     }
-    (code, elf.entry())
+    let install = elf.dynamic_symbols().find(|symbol| symbol.name() == Ok("install"));
+    WrapperCode { bytes: code, resolve: elf.entry(), install: install.expect("they export it").address() }
 });
 
 fn is_region(map: &MemoryMap) -> bool {
@@ -72,8 +79,8 @@ pub fn is_held(memory: &Memory) -> bool {
 
 /// A region that an earlier tracer of this very version left, so that attaching again takes no more memory.
 pub fn reusable(memory: &Memory) -> Option<u64> {
-    let mut code = vec![0; CODE.0.len()];
-    own_bases(memory).find(|base| memory.read_into(*base, &mut code[..]).is_some() && code == CODE.0)
+    let mut code = vec![0; CODE.bytes.len()];
+    own_bases(memory).find(|base| memory.read_into(*base, &mut code[..]).is_some() && code == CODE.bytes)
 }
 
 /// The function that `pointer` stands for: its own, unless it is some tracer's thunk.
@@ -91,9 +98,9 @@ pub fn original_of(memory: &Memory, pointer: u64) -> u64 {
 }
 
 /// Tells the wrappers that the code from `start` to `end` is a provider's.
-pub fn add_provider(table: &Table, (start, end): (u64, u64)) -> Result<()> {
-    let place = table.lasting.providers.iter().find(|[known, _]| !known.is_set() || known.get() == start);
-    let [known_start, known_end] = place.context("it has too many providers")?;
+pub fn add_provider(lasting: &Lasting, (start, end): (u64, u64)) -> Result<()> {
+    let place = lasting.providers.iter().find(|[known, _]| !known.is_set() || known.get() == start);
+    let [known_start, known_end] = place.context("has too many providers")?;
     known_start.set(start);
     known_end.set(end);
     Ok(())
@@ -152,7 +159,7 @@ impl Mapping {
 impl Region {
     /// Readies the region at `base` in `memory`, new or left by an earlier tracer, and takes its lock.
     pub fn open(memory: &Memory, base: u64) -> Result<Self> {
-        let path = memory.path_of(memory.mapping(base).context("the region has gone")?);
+        let path = memory.path_of(memory.mapping(base).context("has unmapped the wrappers")?);
         let file = File::options().read(true).write(true).open(path)?;
         let is_new = file.metadata()?.len() == 0;
         // Unless it is sealed, the target could shrink the file and so crash us. Only a memfd can be.
@@ -161,28 +168,32 @@ impl Region {
         let mut region =
             Self { base, mapping: Arc::new(Mapping(MmapRaw::map_raw(&file)?)), file, keeper: None };
         if is_new {
-            region.file.write_all_at(&CODE.0, 0)?;
+            region.file.write_all_at(&CODE.bytes, 0)?;
             let lasting = &region.table().lasting;
             lasting.base.set(base);
-            lasting.resolver.set(base + CODE.1);
-            lasting
-                .clock
-                .set(clock(memory).context("it has no vDSO, which the wrappers read the clock from")?);
+            lasting.resolver.set(base + CODE.resolve);
+            lasting.clock.set(clock(memory).context("has no vDSO, which the wrappers read the clock from")?);
         }
         region.clear()?;
         region.table().quiet_ns.set(u64::MAX);
+        memory.writer()?.write(base + MARK, 1)?;
         let ((stop, stopped), (held, is_held), mapping) =
             (mpsc::channel(), mpsc::channel(), Arc::clone(&region.mapping));
         let keeper =
             thread::Builder::new().name("keeper".to_owned()).spawn(move || mapping.keep(&held, &stopped))?;
         region.keeper = Some((stop, keeper));
-        ensure!(is_held.recv()?, "another tracer has just attached to it");
+        ensure!(is_held.recv()?, "has just been attached to by another tracer");
         Ok(region)
     }
 
     /// The table that the wrappers count in.
     pub fn table(&self) -> &Table {
         self.mapping.table()
+    }
+
+    /// The address in the target of the wrappers' `install`.
+    pub fn installer(&self) -> u64 {
+        self.base + CODE.install
     }
 
     /// Gives the memory of the counts back, which leaves zeros, unless another tracer is counting there.
@@ -214,7 +225,7 @@ mod tests {
 
     #[test]
     fn each_thunk_jumps_through_its_own_entry() {
-        let (code, entry_point) = &*CODE;
+        let WrapperCode { bytes: code, resolve: entry_point, .. } = &*CODE;
         assert!(code.len() as u64 <= MARK && (1..THUNKS).contains(entry_point));
         let decoded: Vec<_> = Decoder::with_ip(64, &code[THUNKS as usize..], THUNKS, 0).into_iter().collect();
         let entries: Vec<u64> = decoded.chunks(4).map(|thunk| thunk[1].ip_rel_memory_address()).collect();

@@ -4,43 +4,48 @@ use anyhow::{Context, Result, ensure};
 use libc::sock_filter;
 use nix::errno::Errno;
 
-use super::freeze;
+use super::borrow::Borrowed;
 use super::inject::{Argument, CALLS};
 use crate::source::verbs::probes::status_field;
+use crate::source::verbs::process::memory::{proc_text, threads};
 
 const PTRACE_SECCOMP_GET_FILTER: libc::c_uint = 0x420c;
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 const MAX_INSTRUCTIONS: usize = 4096;
 
-/// Besides the stub's: the vDSO makes the first if the clock cannot be read directly, and the kernel the second.
+/// Besides the stub's: the vDSO makes the first if the clock cannot be read directly, and a wrapper the second.
 const OTHER_CALLS: [(i64, &[Argument]); 2] = [
     (libc::SYS_clock_gettime, &[Argument::Constant(libc::CLOCK_MONOTONIC as u64)]),
-    (libc::SYS_restart_syscall, &[]),
+    (libc::SYS_nanosleep, &[]),
 ];
 
-/// The threads of process `pid` that are under seccomp.
-pub fn filtered_threads(pid: u32) -> Result<Vec<u32>> {
-    let is_filtered = |tid: &u32| {
-        let status = std::fs::read_to_string(format!("/proc/{pid}/task/{tid}/status")).unwrap_or_default();
-        !matches!(status_field(&status, "Seccomp:"), "" | "0")
+/// How many filters each thread of process `pid` is under, for those that are under any.
+pub fn filter_counts(pid: u32) -> Result<Vec<(u32, usize)>> {
+    let count = |tid: u32| {
+        let status = proc_text(pid, &format!("task/{tid}/status")).ok()?;
+        Some((tid, status_field(&status, "Seccomp_filters:").parse().ok().filter(|count| *count > 0)?))
     };
-    Ok(freeze::threads(pid)?.into_iter().filter(is_filtered).collect())
+    Ok(threads(pid)?.into_iter().filter_map(count).collect())
 }
 
-/// Fails unless each filter of the stopped thread `tid` allows each call. The error goes after "process N".
-pub fn check(tid: u32) -> Result<()> {
-    for index in 0_usize.. {
-        let mut filter = vec![sock_filter { code: 0, jt: 0, jf: 0, k: 0 }; MAX_INSTRUCTIONS];
-        // SAFETY: there is room for the longest filter that the kernel takes.
-        let len = match Errno::result(unsafe {
-            libc::ptrace(PTRACE_SECCOMP_GET_FILTER, tid, index, filter.as_mut_ptr())
-        }) {
-            Err(Errno::ENOENT | Errno::ESRCH) => break,
-            len => len.context("has a seccomp filter that cannot be read")? as usize,
-        };
+/// Fails unless each filter of process `pid` allows each call. The error goes after "process N".
+///
+/// Only the filters of the borrowed `thread` can be read. Other threads have them too, unless they have more.
+pub fn check(pid: u32, thread: &Borrowed) -> Result<()> {
+    let (tid, counts) = (thread.seized.tid.as_raw() as u32, filter_counts(pid)?);
+    let own = counts.iter().find(|(filtered, _)| *filtered == tid).map_or(0, |(_, count)| *count);
+    ensure!(counts.iter().all(|(_, count)| *count <= own), "has threads with seccomp filters of their own");
+    for index in 0..own {
+        let filter = thread.seized.ask(move |tid| {
+            let mut filter = vec![sock_filter { code: 0, jt: 0, jf: 0, k: 0 }; MAX_INSTRUCTIONS];
+            // SAFETY: there is room for the longest filter that the kernel takes.
+            let len = unsafe { libc::ptrace(PTRACE_SECCOMP_GET_FILTER, tid, index, filter.as_mut_ptr()) };
+            Errno::result(len).map(|len| filter[..len as usize].to_vec())
+        });
+        let filter = filter.context("has a seccomp filter that cannot be read")?;
         for (number, arguments) in CALLS.into_iter().chain(OTHER_CALLS) {
             let is_allowed = matches!(
-                verdict(&filter[..len], number, arguments),
+                verdict(&filter, number, arguments),
                 Some(libc::SECCOMP_RET_ALLOW | libc::SECCOMP_RET_LOG)
             );
             ensure!(
@@ -103,8 +108,8 @@ mod tests {
         let no_new_code = kill_if(16 + 2 * 8, libc::PROT_EXEC as u32);
         let judge = |filter: &[sock_filter], index: usize| verdict(filter, CALLS[index].0, CALLS[index].1);
         assert_eq!((CALLS[1].0, judge(&no_new_code, 1)), (libc::SYS_mmap, Some(ALLOW)));
-        assert_eq!((CALLS[6].0, judge(&no_new_code, 6)), (libc::SYS_mprotect, Some(KILL)));
-        assert_eq!(judge(&kill_if(16, 1), 6), None, "the address is unknown");
-        assert_eq!(judge(&kill_if(8, 1), 6), None, "so is the instruction pointer");
+        assert_eq!((CALLS[9].0, judge(&no_new_code, 9)), (libc::SYS_mprotect, Some(KILL)));
+        assert_eq!(judge(&kill_if(16, 1), 9), None, "the address is unknown");
+        assert_eq!(judge(&kill_if(8, 1), 9), None, "so is the instruction pointer");
     }
 }

@@ -4,7 +4,7 @@ use std::arch::naked_asm;
 use std::hint::black_box;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rdmatrace_common::calls::{Target, Thread};
 use rdmatrace_common::functions::Role;
 
@@ -13,6 +13,7 @@ use super::hooks::Hooks;
 use super::programs::Programs;
 use crate::source::verbs::process::image::Images;
 use crate::source::verbs::process::memory::Memory;
+use crate::source::verbs::process::text::ProcessText;
 
 /// Below this many traps the cost is too small to be worth the probes that measure it.
 const WORTH_MEASURING: u64 = 2000;
@@ -32,19 +33,18 @@ macro_rules! specimen {
 
 specimen!(emulated, "nop", "xor eax, eax");
 specimen!(stepped, "xor eax, eax");
-specimen!(returning, "nop", "mov eax, 0");
 
-/// The traps so far, by the kinds of [`Thread::traps`].
+/// The traps so far, emulated and stepped.
 #[derive(Default)]
 pub struct Cost {
     /// Of the threads that have exited.
-    past_traps: [u64; 3],
+    past_traps: [u64; 2],
     /// What one of each kind costs; the outer none until it was tried.
-    trap_ns: Option<Option<[u64; 3]>>,
+    trap_ns: Option<Option<[u64; 2]>>,
 }
 
-fn add(sum: &mut [u64; 3], thread: &Thread) {
-    sum.iter_mut().zip(thread.traps).for_each(|(sum, traps)| *sum += traps);
+fn add(sum: &mut [u64; 2], thread: &Thread) {
+    sum.iter_mut().zip([thread.emulated_traps, thread.stepped_traps]).for_each(|(sum, traps)| *sum += traps);
 }
 
 impl Cost {
@@ -55,7 +55,7 @@ impl Cost {
     }
 
     /// The time added so far, if that is known. It also frees the state of threads that have exited.
-    pub fn total_ns(&mut self, programs: &Programs, linker: &mut Linker, images: &mut Images) -> Option<u64> {
+    pub fn total_ns(&mut self, programs: &Programs, linker: &mut Linker, images: &Images) -> Option<u64> {
         let mut traps = self.past_traps;
         programs.threads.retain(|key, thread| {
             let (pid, tid) = ((key >> 32) as u32, *key as u32);
@@ -78,17 +78,17 @@ impl Cost {
 }
 
 /// Times the real programs on functions of our own.
-fn measure(programs: &Programs, linker: &mut Linker, images: &mut Images) -> Result<[u64; 3]> {
-    let specimens =
-        [(emulated as extern "C" fn(&_), Role::Arm), (stepped, Role::Arm), (returning, Role::PollCq)];
+fn measure(programs: &Programs, linker: &mut Linker, images: &Images) -> Result<[u64; 2]> {
+    let specimens = [emulated as extern "C" fn(&_), stepped];
     let (mut memory, mut hooks) = (Memory::open(std::process::id())?, Hooks::default());
     memory.refresh()?;
     programs.targets.insert(memory.pid, Target::default(), true)?;
-    for (function, role) in specimens {
-        hooks.want_pointer(images, &memory, function as usize as u64, role.with(0))?;
+    let text = ProcessText { memory: &memory, images };
+    for function in specimens {
+        hooks.want_pointer(text, function as usize as u64, Role::Arm.with(0))?;
     }
-    hooks.commit(programs, linker, images, &memory)?;
-    let [emulated, stepped, both] = specimens.map(|(function, _)| {
+    hooks.commit(programs, linker, text)?;
+    let trap_ns = specimens.map(|function| {
         let trial = |_| {
             let began = Instant::now();
             (0..CALLS_PER_TRIAL).for_each(|_| black_box(function)(&[0; 32]));
@@ -97,5 +97,5 @@ fn measure(programs: &Programs, linker: &mut Linker, images: &mut Images) -> Res
         (0..TRIALS).map(trial).min().unwrap_or_default().as_nanos() as u64
     });
     linker.close(hooks.links);
-    Ok([emulated, stepped, both.checked_sub(emulated).context("the timings are noise")?])
+    Ok(trap_ns)
 }

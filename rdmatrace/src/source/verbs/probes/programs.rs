@@ -1,74 +1,126 @@
 //! The loaded programs and their maps.
 
+use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use aya::maps::{Map, MapData, RingBuf};
 use aya_log::EbpfLogger;
-use aya_obj::generated::bpf_attach_type::{BPF_PERF_EVENT, BPF_TRACE_UPROBE_MULTI};
+use aya_obj::generated::bpf_attach_type::{self, *};
+use aya_obj::generated::bpf_prog_type::{self, *};
 use memmap2::{MmapOptions, MmapRaw};
 use procfs::KernelVersion;
-use rdmatrace_common::calls::{Call, Globals, Point, Returns, Settings, Target, Thread};
+use rdmatrace_common::calls::{Call, Frame, Globals, KernelOffsets, Point, Settings, Target, Thread};
 use rdmatrace_common::tables::{Chunk, Cq, Key, Qp};
 use tokio::io::unix::AsyncFd;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::requirements;
-use crate::source::bpf::{Hash, Loaded};
+use crate::source::bpf::{Hash, Loaded, sys};
 use crate::source::btf::Btf;
 use crate::source::descriptor;
 
 /// The first kernel whose uprobe_multi sees every thread of a process.
 pub(super) const GROUPED_PROBES: KernelVersion = KernelVersion { major: 6, minor: 10, patch: 0 };
 
-fn returns(btf: &Btf) -> Option<Returns> {
-    let offset = |name, member| btf.offset(name, &[member]).map(u64::from);
-    Some(Returns {
-        task: offset("task_struct", "utask")?,
-        first: offset("uprobe_task", "return_instances")?,
-        next: offset("return_instance", "next")?,
-        place: offset("return_instance", "stack")?,
-        address: offset("return_instance", "orig_ret_vaddr")?,
+/// The two forms of the gate: the program, its kind, and the kernel's function. Distributions offer one or both.
+const GATES: [(&str, (bpf_prog_type, bpf_attach_type), &str); 2] = [
+    ("gate_file_open", (BPF_PROG_TYPE_LSM, BPF_LSM_MAC), "bpf_lsm_file_open"),
+    ("gate_openat", (BPF_PROG_TYPE_TRACING, BPF_TRACE_FENTRY), "__x64_sys_openat"),
+];
+
+fn kernel_offsets(btf: &Btf) -> KernelOffsets {
+    let offset = |name: &str, path: &[&str]| btf.offset(name, path).map_or(0, u64::from);
+    // From Linux 6.12 on, which has `cons_node`, a thread in a uprobe does not hold its lock.
+    let blocks_attaches = btf.offset("uprobe_consumer", &["cons_node"]).is_none();
+    let auprobe = offset("uprobe_task", &["auprobe"]);
+    KernelOffsets {
+        fs_base: offset("task_struct", &["thread", "fsbase"]),
+        voluntary_switches: offset("task_struct", &["nvcsw"]),
+        parent: offset("task_struct", &["real_parent"]),
+        tgid: offset("task_struct", &["tgid"]),
+        dentry: offset("file", &["f_path", "dentry"]),
+        file_name: offset("dentry", &["d_name", "name"]),
+        utask: if blocks_attaches && auprobe != 0 { offset("task_struct", &["utask"]) } else { 0 },
+        auprobe,
+        uprobe_lock: offset("uprobe", &["arch"]).wrapping_sub(offset("uprobe", &["register_rwsem"])),
+    }
+}
+
+/// The programs' one mutable global.
+#[derive(Clone)]
+pub struct SharedGlobals(Arc<MmapRaw>);
+
+impl std::ops::Deref for SharedGlobals {
+    type Target = Globals;
+
+    fn deref(&self) -> &Globals {
+        // SAFETY: it is all that the mapped section holds, and it is made of words, which others may change.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+}
+
+/// Attaches the first form of the gate that this kernel runs.
+fn attach_gate(loaded: &Loaded, globals: &Globals, functions: [Option<u32>; 2]) -> Option<OwnedFd> {
+    GATES.into_iter().zip(functions).find_map(|((name, kind, function), id)| {
+        let attach = || {
+            let program =
+                loaded.kernel_hook(name, kind, id.context("the kernel's BTF lacks that function")?)?;
+            let link = sys::link_kernel_hook(program.as_fd(), None)?;
+            // The kernel takes a program for a security module that it was booted without, and never runs it.
+            File::open("/")?;
+            ensure!(globals.tracer_tgid.is_set(), "the kernel never calls it");
+            Ok(link)
+        };
+        attach().inspect_err(|error| log::debug!("no gate at {function}: {error:#}")).ok()
     })
 }
 
 /// See rdmatrace-ebpf for what each map holds.
 pub struct Programs {
     pub settings: Settings,
-    /// The program for entries, and the one for returns.
-    pub programs: [OwnedFd; 2],
+    pub entry: OwnedFd,
+    pub exit: OwnedFd,
+    /// Loaded only for a launched command.
+    pub fork_exit: Option<OwnedFd>,
+    /// The link of the gate, if the kernel allows a hook on the opening of files.
+    pub gate: Option<OwnedFd>,
+    /// The program that stands in for it in a launched command, if not.
+    pub gate_asprintf: Option<OwnedFd>,
+    _exec_link: OwnedFd,
     pub index: Hash<Key, u32>,
     pub qps: Hash<u32, Qp>,
     pub cqs: Hash<u32, Cq>,
     pub chunks: Hash<u64, Chunk>,
     pub threads: Hash<u64, Thread>,
+    pub parked: Hash<Point, Frame>,
     pub targets: Hash<u32, Target>,
     pub points: Hash<Point, u64>,
     pub known: Hash<Point, u64>,
-    globals: MmapRaw,
+    pub globals: SharedGlobals,
     calls: RingBuf<MapData>,
     calls_ready: AsyncFd<OwnedFd>,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
 }
 
 impl Programs {
-    /// Loads the programs. They count the data path only if `data_path` is set.
-    pub fn load(data_path: bool) -> Result<Self> {
+    /// Loads the programs. They count the data path only if `data_path` is set, and watch our descendants if it
+    /// `launches` a command.
+    pub fn load(data_path: bool, launches: bool) -> Result<Self> {
         let grouped = requirements::kernel()?.1 >= GROUPED_PROBES;
         let (pid_ns_device, pid_ns_inode) = requirements::pid_namespace()?.unwrap_or_default();
-        let (fs_base_offset, switches_offset, returns) = Btf::open().map_or(Default::default(), |btf| {
-            let offset = |path: &[&str]| btf.offset("task_struct", path).unwrap_or(0).into();
-            (offset(&["thread", "fsbase"]), offset(&["nvcsw"]), returns(&btf).unwrap_or_default())
-        });
-        let (cookies, data_path) = (grouped.into(), data_path.into());
+        let (offsets, gate_functions) = Btf::open()
+            .map(|btf| (kernel_offsets(&btf), GATES.map(|(.., function)| btf.function(function))))
+            .unwrap_or_default();
         let settings = Settings {
             pid_ns_device,
             pid_ns_inode,
-            fs_base_offset,
-            switches_offset,
-            returns,
-            cookies,
-            data_path,
+            tracer_pid: std::process::id().into(),
+            launches: launches.into(),
+            offsets,
+            cookies: grouped.into(),
+            data_path: data_path.into(),
         };
         let verbose = log::log_enabled!(log::Level::Debug);
         let log_level = [if verbose { aya_log::Level::Debug as u8 } else { 0 }];
@@ -76,16 +128,26 @@ impl Programs {
             aya::include_bytes_aligned!(concat!(env!("CARGO_MANIFEST_DIR"), "/objects/probes.bpf.o"));
         let mut loaded =
             Loaded::new(object, &[("SETTINGS", settings.as_bytes()), (aya_log::LEVEL, &log_level)])?;
+        let globals_map = loaded.take(".data")?;
+        let mapping =
+            MmapOptions::new().len(size_of::<Globals>()).map_raw(globals_map.fd().as_fd().as_raw_fd())?;
+        let globals = SharedGlobals(Arc::new(mapping));
         let attach_type = if grouped { BPF_TRACE_UPROBE_MULTI } else { BPF_PERF_EVENT };
         // The verifier takes most of the time that attaching does.
-        let load = |name| loaded.uprobe(name, attach_type);
-        let (returns, entries) = std::thread::scope(|scope| {
-            let entries = scope.spawn(|| load("verbs_entry"));
-            (load("verbs_return"), entries.join().expect("loading does not panic"))
+        let (exit, (entry, gate)) = std::thread::scope(|scope| {
+            let others = scope.spawn(|| {
+                (loaded.uprobe("verbs_entry", attach_type), attach_gate(&loaded, &globals, gate_functions))
+            });
+            (loaded.uprobe("verbs_exit", attach_type), others.join().expect("loading does not panic"))
         });
-        let programs = [entries?, returns?];
+        let (entry, exit) = (entry?, exit?);
+        let fork_exit = launches.then(|| loaded.uprobe("fork_exit", BPF_PERF_EVENT)).transpose()?;
+        let gate_asprintf = launches && gate.is_none();
+        let gate_asprintf =
+            gate_asprintf.then(|| loaded.uprobe("gate_asprintf", BPF_PERF_EVENT)).transpose()?;
+        let exec = loaded.kernel_probe("sched_process_exec", BPF_PROG_TYPE_RAW_TRACEPOINT)?;
+        let _exec_link = sys::link_kernel_hook(exec.as_fd(), Some(c"sched_process_exec"))?;
         let calls = loaded.take("CALLS")?;
-        let globals = loaded.take(".data")?;
         Ok(Self {
             settings,
             index: loaded.hash("INDEX")?,
@@ -93,29 +155,24 @@ impl Programs {
             cqs: loaded.hash("CQS")?,
             chunks: loaded.hash("CHUNKS")?,
             threads: loaded.hash("THREADS")?,
+            parked: loaded.hash("PARKED")?,
             targets: loaded.hash("TARGETS")?,
             points: loaded.hash("POINTS")?,
             known: loaded.hash("KNOWN")?,
-            globals: MmapOptions::new()
-                .len(size_of::<Globals>())
-                .map_raw(globals.fd().as_fd().as_raw_fd())?,
+            globals,
             calls_ready: descriptor::watch(calls.fd().as_fd().try_clone_to_owned()?)?,
             calls: Map::RingBuf(calls).try_into()?,
             // Finding a program by its id takes CAP_SYS_ADMIN, and tracing does not.
             logger: verbose
-                .then(|| {
-                    EbpfLogger::init_from_id(crate::source::bpf::sys::program_id(programs[0].as_fd()).ok()?)
-                        .ok()
-                })
+                .then(|| EbpfLogger::init_from_id(sys::program_id(entry.as_fd()).ok()?).ok())
                 .flatten(),
-            programs,
+            entry,
+            exit,
+            fork_exit,
+            gate,
+            gate_asprintf,
+            _exec_link,
         })
-    }
-
-    /// The programs' one mutable global.
-    pub fn globals(&self) -> &Globals {
-        // SAFETY: it is all that the mapped section holds, and it is made of words, which others may change.
-        unsafe { &*self.globals.as_ptr().cast() }
     }
 
     /// Waits until there may be a call to take.

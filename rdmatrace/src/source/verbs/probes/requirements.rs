@@ -92,46 +92,8 @@ pub fn status_field<'a>(status: &'a str, name: &str) -> &'a str {
     status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default().trim()
 }
 
-/// Whether the process with this `status` has a shadow stack.
-pub fn has_shadow_stack(status: &str) -> bool {
-    status_field(status, "x86_Thread_features:").contains("shstk")
-}
-
-/// Why a return probe of Linux `version` could end a process. `read` gives a file of its /proc folder.
-fn danger(version: KernelVersion, read: impl Fn(&str) -> String) -> Option<&'static str> {
-    // The loader gives a program the shadow stack that it asks for some time after the exec.
-    let wants_shadow_stack = || {
-        read("environ").split('\0').any(|entry| {
-            entry.starts_with("GLIBC_TUNABLES=") && entry.contains("SHSTK") && !entry.contains("-SHSTK")
-        })
-    };
-    match (version.major, version.minor, version.patch) {
-        (6, 11, _) | (6, 12, ..14) | (6, 13, ..3) if status_field(&read("status"), "Seccomp:") == "2" => {
-            Some(
-                "has a seccomp filter, which on this kernel can kill it at a return probe: use Linux 6.12.14, 6.13.3 or later, or",
-            )
-        }
-        // Shadow stacks came with 6.6, but a vendor may have put them in an older kernel.
-        (major, minor, _)
-            if (major, minor) < (6, 11)
-                && (has_shadow_stack(&read("status"))
-                    || ((major, minor) >= (6, 6) && wants_shadow_stack())) =>
-        {
-            Some("uses a shadow stack, which return probes break before Linux 6.11: use")
-        }
-        _ => None,
-    }
-}
-
-/// Fails if return probes could harm process `pid` as it is now.
-pub fn check_returns(pid: u32) -> Result<()> {
-    let read = |file: &str| proc_text(pid, file).unwrap_or_default();
-    danger(kernel()?.1, read).map_or(Ok(()), |danger| bail!("process {pid} {danger} `--engine passive`"))
-}
-
-/// Fails if probes could harm process `pid`, or could not see it.
+/// Fails if probes could not see process `pid`.
 pub fn check_target(pid: u32) -> Result<()> {
-    check_returns(pid)?;
     let status = proc_text(pid, "status")?;
     if status_field(&status, "State:").starts_with('Z') {
         bail!(
@@ -141,25 +103,4 @@ pub fn check_target(pid: u32) -> Result<()> {
         bail!("process {pid} is in a PID namespace below ours: run rdmatrace in that one, or in the host's");
     }
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_the_kernels_that_would_end_a_process_refuse_it() {
-        let is_refused = |release: &str, file: &str, text: &str| {
-            danger(release.parse().unwrap(), |name| if name == file { text.into() } else { String::new() })
-                .is_some()
-        };
-        let releases = ["6.1.0", "6.8.0", "6.11.0", "6.12.13", "6.12.14", "6.13.2", "6.13.3"];
-        let refusing = |file, text| {
-            releases.into_iter().filter(|release| is_refused(release, file, text)).collect::<Vec<_>>()
-        };
-        assert_eq!(refusing("status", "Seccomp:\t2\n"), ["6.11.0", "6.12.13", "6.13.2"]);
-        assert_eq!(refusing("status", "Seccomp:\t0\nx86_Thread_features:\tshstk \n"), ["6.1.0", "6.8.0"]);
-        assert_eq!(refusing("environ", "A=1\0GLIBC_TUNABLES=glibc.cpu.hwcaps=SHSTK\0"), ["6.8.0"]);
-        assert_eq!(refusing("environ", "GLIBC_TUNABLES=glibc.cpu.hwcaps=-SHSTK\0"), [""; 0]);
-    }
 }

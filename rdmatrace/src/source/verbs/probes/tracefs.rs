@@ -1,4 +1,4 @@
-//! Grouped probes for kernels without uprobe_multi: one tracefs event with many sites, opened once per process.
+//! Groups of probes as tracefs events, which each process then opens: where uprobe_multi is lacking, and for `fork`.
 //!
 //! An event's definition outlives a killed tracer, though without any breakpoint. The next start removes it.
 
@@ -8,14 +8,14 @@ use std::io::{self, Write};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::ptr;
+use std::rc::Rc;
 
 use anyhow::Result;
 use nix::errno::Errno;
 
-use super::links::Site;
 use crate::source::bpf::perf::{open_event, set_program};
 use crate::source::descriptor;
-use crate::source::verbs::process::image::ImageId;
+use crate::source::verbs::process::image::{Image, ImageId};
 
 /// The start of our events' group, which ends with the tracer's pid.
 const GROUP: &str = "rdmatrace_";
@@ -24,15 +24,15 @@ const FS_CLOEXEC: u32 = 1;
 
 struct Event {
     id: u64,
-    /// The program runs for every process that has the event open, for as long as the link that set it is open.
-    first: Option<OwnedFd>,
+    /// The event opened for the tracer itself. While it is open, its program runs for every process that opens it.
+    own_link: Option<OwnedFd>,
 }
 
 /// The events that this tracer has defined.
 pub struct Events {
     /// A mount of tracefs that is attached nowhere, so that it need not be mounted and nothing is left mounted.
     mount: OwnedFd,
-    defined: HashMap<(Vec<(ImageId, u64)>, bool), Event>,
+    defined: HashMap<Vec<(ImageId, u64)>, Event>,
     last_name: u32,
 }
 
@@ -82,37 +82,26 @@ impl Events {
         Ok(())
     }
 
-    /// Runs `program` at `sites` in process `pid`, and returns the link unless it must outlive that process.
-    pub fn attach(
-        &mut self,
-        program: BorrowedFd,
-        pid: u32,
-        sites: &[&Site],
-        on_return: bool,
-    ) -> Result<Option<OwnedFd>> {
-        let key = (sites.iter().map(|site| (site.image.id, site.offset)).collect(), on_return);
+    /// The id of an event that runs `program` at `places`. It is defined if it is new.
+    pub fn define(&mut self, program: BorrowedFd, places: &[(&Rc<Image>, u64)]) -> Result<u64> {
+        let key = places.iter().map(|(image, offset)| (image.id, *offset)).collect();
         if let Some(event) = self.defined.get(&key) {
-            return Ok(Some(open_event(event.id, pid)?));
+            return Ok(event.id);
         }
         self.last_name += 1;
-        let (name, kind) =
-            (format!("{GROUP}{}/e{}", std::process::id(), self.last_name), if on_return { 'r' } else { 'p' });
-        self.command(
-            &sites
-                .iter()
-                .map(|site| format!("{kind}:{name} {}:{:#x}\n", site.image.path(), site.offset))
-                .collect::<String>(),
-        )?;
+        let name = format!("{GROUP}{}/e{}", std::process::id(), self.last_name);
+        let lines = places.iter().map(|(image, offset)| format!("p:{name} {}:{offset:#x}\n", image.path()));
+        self.command(&lines.collect::<String>())?;
         let id = fs::read_to_string(self.path(&format!("events/{name}/id")))?.trim().parse()?;
-        let link = open_event(id, pid)?;
-        set_program(&link, program)?;
-        self.defined.insert(key, Event { id, first: Some(link) });
-        Ok(None)
+        let own_link = open_event(id, std::process::id())?;
+        set_program(&own_link, program)?;
+        self.defined.insert(key, Event { id, own_link: Some(own_link) });
+        Ok(id)
     }
 
     /// The links that were kept for their programs. They must be closed before this is dropped.
     pub fn take_links(&mut self) -> Vec<OwnedFd> {
-        self.defined.values_mut().filter_map(|event| event.first.take()).collect()
+        self.defined.values_mut().filter_map(|event| event.own_link.take()).collect()
     }
 }
 

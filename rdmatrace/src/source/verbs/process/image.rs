@@ -1,17 +1,20 @@
 //! An ELF file that a target has mapped. Every place in it is a file offset, which is what a uprobe takes.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use gimli::{BaseAddresses, CieOrFde, EhFrame, LittleEndian, UnwindSection};
 use object::read::elf::{ElfFile64, ElfSymbol64};
-use object::{Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol};
+use object::{
+    Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol, ObjectSymbolTable, RelocationTarget,
+};
 use procfs::process::MemoryMap;
 use rdmatrace_common::functions::{EXPORTS, Function, Role};
 
@@ -19,6 +22,8 @@ use super::memory::{Memory, file_name};
 
 /// The longest function that is decoded.
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
+
+const HOST_LIBC: [&str; 3] = ["/lib/x86_64-linux-gnu/libc.so.6", "/lib64/libc.so.6", "/usr/lib/libc.so.6"];
 
 /// A file's device and inode. It names the file for as long as we hold that open.
 pub type ImageId = (u64, u64);
@@ -36,6 +41,10 @@ pub struct Image {
     pub hides_libibverbs: bool,
     /// `__errno_location`, if it defines that.
     pub errno_location: Option<Range<u64>>,
+    /// `fork`, likewise.
+    pub fork: Option<Range<u64>>,
+    /// `asprintf` and its fortified form, likewise.
+    pub asprintf: Vec<Range<u64>>,
     /// Where its last segment of code ends.
     pub code_end: u64,
     /// Every function that has unwind information, which stripping leaves; by rising offset.
@@ -44,28 +53,43 @@ pub struct Image {
 
 /// The images that were opened, shared between the processes that map them.
 #[derive(Default)]
-pub struct Images(HashMap<ImageId, Rc<Image>>);
+pub struct Images(RefCell<HashMap<ImageId, Rc<Image>>>);
 
 impl Images {
     /// The image that `map` is a part of.
-    pub fn of(&mut self, memory: &Memory, map: &MemoryMap) -> Result<Rc<Image>> {
-        let (path, name) = (memory.path_of(map), file_name(map).unwrap_or_default());
+    pub fn of(&self, memory: &Memory, map: &MemoryMap) -> Result<Rc<Image>> {
+        let known = memory.files.borrow().get(&map.address.0).and_then(|id| self.0.borrow().get(id).cloned());
+        let open = || self.open(&memory.path_of(map), file_name(map).unwrap_or_default(), map.inode);
+        let image = known.map_or_else(open, Ok)?;
+        memory.files.borrow_mut().insert(map.address.0, image.id);
+        Ok(image)
+    }
+
+    /// The host's own C library.
+    pub fn host_libc(&self) -> Result<Rc<Image>> {
+        let mut paths = HOST_LIBC.iter().map(Path::new);
+        let (path, inode) = (paths.find_map(|path| Some((path, fs::metadata(path).ok()?.ino()))))
+            .context("the C library is in none of its usual places")?;
+        self.open(path, "libc.so.6", inode)
+    }
+
+    fn open(&self, path: &Path, name: &str, inode: u64) -> Result<Rc<Image>> {
         let id = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
-        if let Some(image) = self.0.get(&id(fs::metadata(&path)?)) {
+        if let Some(image) = self.0.borrow().get(&id(fs::metadata(path)?)) {
             return Ok(Rc::clone(image));
         }
-        let file = File::open(&path)?;
+        let file = File::open(path)?;
         let image = Rc::new(
-            Image::read(id(file.metadata()?), name, map.inode, file)
+            Image::read(id(file.metadata()?), name, inode, file)
                 .with_context(|| format!("cannot read {name}"))?,
         );
-        self.0.insert(image.id, Rc::clone(&image));
+        self.0.borrow_mut().insert(image.id, Rc::clone(&image));
         Ok(image)
     }
 
     /// Closes the images that nothing is probed in.
     pub fn trim(&mut self) {
-        self.0.retain(|_, image| Rc::strong_count(image) > 1);
+        self.0.get_mut().retain(|_, image| Rc::strong_count(image) > 1);
     }
 }
 
@@ -84,24 +108,27 @@ fn offsets(elf: &ElfFile64<Endianness>, address: u64, len: u64) -> Option<Range<
     })
 }
 
+/// The symbols that `elf` defines. libibverbs also has each name at an old version, for other layouts: those are left out.
+fn definitions<'a>(elf: &'a ElfFile64<Endianness>) -> Result<impl Iterator<Item = ElfSymbol64<'a, 'a>>> {
+    let versions = elf.elf_section_table().versions(elf.endian(), elf.data())?.unwrap_or_default();
+    let is_default =
+        move |symbol: &ElfSymbol64<_>| !versions.version_index(elf.endian(), symbol.index()).is_hidden();
+    Ok(elf.dynamic_symbols().filter(is_default).chain(elf.symbols()).filter(ObjectSymbol::is_definition))
+}
+
 impl Image {
     fn read(id: ImageId, name: &str, inode: u64, file: File) -> Result<Self> {
-        let (mut exports, mut errno_location) = (Vec::new(), None);
+        let (mut exports, mut errno_location, mut fork, mut asprintf) = (Vec::new(), None, None, Vec::new());
         let code_end = parse(&file, |elf| {
             let wanted: HashMap<&str, Function> = EXPORTS.iter().copied().collect();
-            // libibverbs also has each name at an old version, for other layouts. That one is hidden.
-            let versions = elf.elf_section_table().versions(elf.endian(), elf.data())?.unwrap_or_default();
-            let is_default =
-                |symbol: &ElfSymbol64<_>| !versions.version_index(elf.endian(), symbol.index()).is_hidden();
-            for symbol in elf
-                .dynamic_symbols()
-                .filter(is_default)
-                .chain(elf.symbols())
-                .filter(ObjectSymbol::is_definition)
-            {
+            for symbol in definitions(elf)? {
                 let place = || offsets(elf, symbol.address(), symbol.size());
                 match symbol.name().unwrap_or_default() {
                     "__errno_location" => errno_location = place(),
+                    "fork" => fork = place(),
+                    "asprintf" | "__asprintf_chk" => {
+                        asprintf.extend(place().filter(|it| !asprintf.contains(it)))
+                    }
                     name => exports.extend(wanted.get(name).and_then(|function| Some((place()?, *function)))),
                 }
             }
@@ -122,6 +149,8 @@ impl Image {
             file,
             exports,
             errno_location,
+            fork,
+            asprintf,
             code_end,
             functions: OnceCell::new(),
         })
@@ -132,13 +161,36 @@ impl Image {
         format!("/proc/self/fd/{}", self.file.as_raw_fd())
     }
 
-    /// The function that starts at `offset`, if one does. A return probe anywhere else would corrupt the stack.
-    pub fn function_at(&self, offset: u64) -> Option<Range<u64>> {
+    /// The function that `offset` is in.
+    pub fn function_around(&self, offset: u64) -> Option<Range<u64>> {
         let functions = self.functions();
-        functions
-            .binary_search_by_key(&offset, |function| function.start)
-            .ok()
-            .map(|at| functions[at].clone())
+        let function = functions.get(functions.partition_point(|function| function.end <= offset))?;
+        function.contains(&offset).then(|| function.clone())
+    }
+
+    /// The function that starts at `offset`, if one does. A probe within an instruction would corrupt it.
+    pub fn function_at(&self, offset: u64) -> Option<Range<u64>> {
+        self.function_around(offset).filter(|function| function.start == offset)
+    }
+
+    /// The name of the function whose address the loader puts in the word at `slot`.
+    pub fn import_name(&self, slot: u64) -> Option<String> {
+        let find = |elf: &ElfFile64<Endianness>| {
+            let is_slot = |address: u64| offsets(elf, address, 0).is_some_and(|place| place.start == slot);
+            let (_, relocation) = elf.dynamic_relocations()?.find(|(address, _)| is_slot(*address))?;
+            let RelocationTarget::Symbol(index) = relocation.target() else { return None };
+            Some(elf.dynamic_symbol_table()?.symbol_by_index(index).ok()?.name().ok()?.to_owned())
+        };
+        parse(&self.file, |elf| Ok(find(elf))).ok()?
+    }
+
+    /// The offset of the function `name`, if it exports that.
+    pub fn symbol(&self, name: &str) -> Option<u64> {
+        let find = |elf: &ElfFile64<Endianness>| {
+            let symbol = definitions(elf).ok()?.find(|symbol| symbol.name() == Ok(name))?;
+            Some(offsets(elf, symbol.address(), 0)?.start)
+        };
+        parse(&self.file, |elf| Ok(find(elf))).ok()?
     }
 
     /// Every function, by rising offset.

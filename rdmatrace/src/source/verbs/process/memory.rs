@@ -1,6 +1,7 @@
 //! The address space of a target, whose content is untrusted.
 
-use std::collections::BTreeSet;
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -17,6 +18,8 @@ pub struct Memory {
     file: File,
     /// As of the last [`Self::refresh`], by rising address.
     pub maps: Vec<MemoryMap>,
+    /// The device and inode of the file at each of those that was looked up since, by its address.
+    pub files: RefCell<HashMap<u64, (u64, u64)>>,
 }
 
 /// The name of the file that `map` is of, without its folder.
@@ -37,10 +40,21 @@ pub fn proc_text(pid: u32, file: &str) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}"))?).into_owned())
 }
 
+/// The ids of the threads of process `pid`.
+pub fn threads(pid: u32) -> io::Result<Vec<u32>> {
+    let entries = fs::read_dir(format!("/proc/{pid}/task"))?.flatten();
+    Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+}
+
 impl Memory {
     /// The present address space of `pid`.
     pub fn open(pid: u32) -> io::Result<Self> {
-        Ok(Self { pid, file: File::open(format!("/proc/{pid}/mem"))?, maps: Vec::new() })
+        Ok(Self {
+            pid,
+            file: File::open(format!("/proc/{pid}/mem"))?,
+            maps: Vec::new(),
+            files: RefCell::default(),
+        })
     }
 
     /// The path of an entry in the process's /proc folder.
@@ -53,14 +67,15 @@ impl Memory {
         let maps = MemoryMaps::from_file(self.proc("maps"))?.0;
         if !maps.is_empty() && !self.is_gone() {
             self.maps = maps;
+            self.files.get_mut().clear();
         }
         Ok(())
     }
 
     /// Whether the process has left this address space, by exec or by exit.
     pub fn is_gone(&self) -> bool {
-        // Address zero is unmapped, which is an error. An address space that is gone has no bytes at all.
-        matches!(self.file.read_at(&mut [0], 0), Ok(0))
+        // Any other read gives a byte or an error. That of an unmapped address takes the target's lock for writing.
+        matches!(self.file.read_at(&mut [0], self.code().next().map_or(0, |map| map.address.0)), Ok(0))
     }
 
     /// Whether it is gone, or has lost its main thread, as it does on the way there.
@@ -135,7 +150,12 @@ impl Memory {
 
     /// The descriptors by which the process has verbs devices open.
     pub fn device_fds(&self) -> BTreeSet<u32> {
-        let entries = fs::read_dir(self.proc("fd")).into_iter().flatten().flatten();
+        Self::device_fds_of(self.pid)
+    }
+
+    /// The same for process `pid`.
+    pub fn device_fds_of(pid: u32) -> BTreeSet<u32> {
+        let entries = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
         let is_device = |entry: &fs::DirEntry| {
             fs::read_link(entry.path()).is_ok_and(|to| to.to_string_lossy().contains("/infiniband/uverbs"))
         };

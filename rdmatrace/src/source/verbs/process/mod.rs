@@ -3,5 +3,6 @@
 pub mod foresight;
 pub mod image;
 pub mod memory;
-pub mod placement;
 pub mod scan;
+pub mod seized;
+pub mod text;

@@ -1,22 +1,41 @@
 //! Answers a process's control calls with the hooks that they make necessary, and knows when those came too late.
 
+use std::time::{Duration, Instant};
+
 use anyhow::Result;
 use rdmatrace_common::calls::{Call, Point};
 use rdmatrace_common::functions::{CQ_EX, Function, QP_EX, Role};
 use rdmatrace_common::verbs;
 
-use super::{Tracee, unwind};
+use super::Tracee;
 use crate::model::{Engine, QpState};
-use crate::source::draft::{Draft, monotonic_ns};
+use crate::source::draft::{Draft, edit, monotonic_ns};
 use crate::source::targets::Targets;
-use crate::source::verbs::{Kit, arguments, control};
+use crate::source::verbs::{Kit, abandoned, arguments, control};
+
+/// How long the loader is given to map libibverbs, once it has opened the file.
+const MAPPING_TIME: Duration = Duration::from_millis(5);
 
 impl Tracee {
-    /// Whether the thread of `call` runs no further until we let it. One that blocks SIGURG does not stop.
-    fn is_waiting(&self, call: &Call) -> bool {
-        let task =
-            || procfs::process::Process::new(call.pid as i32)?.task_from_tid(call.tid as i32)?.status();
-        call.held != 0 && task().is_ok_and(|status| status.sigblk >> (libc::SIGURG - 1) & 1 == 0)
+    /// The process opens a file of libibverbs or, if `is_device`, a verbs device.
+    fn answer_gate(&mut self, kit: &mut Kit, draft: &mut Draft, call: &Call, is_device: bool) -> Result<()> {
+        let (began, may_be_mapping) = (Instant::now(), !is_device && call.header.ticket == 0);
+        let mut followed = self.follow_libraries(kit, draft);
+        while may_be_mapping
+            && followed.is_ok()
+            && !self.hooks.has(Role::Open)
+            && began.elapsed() < MAPPING_TIME
+        {
+            std::thread::sleep(MAPPING_TIME / 25);
+            followed = self.follow_libraries(kit, draft);
+        }
+        if is_device
+            && self.hooks.open_since_ns() > call.header.time_ns
+            && !kit.holds.is_waiting(call.header.ticket)
+        {
+            self.opening.push(call.header.tid);
+        }
+        followed
     }
 
     /// Acts on one call: first the probes that it makes necessary, since the process may be about to need them.
@@ -26,24 +45,43 @@ impl Tracee {
         draft: &mut Draft,
         targets: &mut Targets,
         call: &Call,
+        function: Function,
     ) -> Result<()> {
-        let Some(function) = Function::from_code(call.code) else { return Ok(()) };
-        if function.role == Role::Unwind {
-            return unwind::restore(&self.memory, draft, call);
-        } else if function.role == Role::Loader {
-            let had_library = self.hooks.has(Role::Open);
-            let followed = self.follow_libraries(kit, draft);
-            if self.hooks.has(Role::Open) != had_library {
+        match function.role {
+            Role::Gate => {
+                let followed = self.answer_gate(kit, draft, call, function.detail == 1);
                 targets.survey(draft, self.id);
+                // It may be gone before the library is mapped, or before we look again.
+                let process = edit(&mut draft.world.processes, self.id);
+                if let Some(surroundings) = process.and_then(|process| process.surroundings.as_mut()) {
+                    surroundings.verbs_library.get_or_insert_with(|| "libibverbs".to_owned());
+                }
+                return followed;
             }
-            // Where probes carry no cookie, one at an address that we had not listed yet is taken for the loader's.
-            let cookie = kit.programs.points.get(Point { pid: call.pid.into(), value: call.address });
-            let was_unlisted = cookie.is_some_and(|cookie| cookie as u16 != call.code);
-            // A process that is gone before we could look may have done anything with what it loaded.
-            if was_unlisted || (!had_library && call.held == 0 && self.memory.is_gone()) {
-                self.came_late(draft, "libibverbs");
+            Role::Unlisted => {
+                let followed = self.follow_libraries(kit, draft);
+                let cookie =
+                    kit.programs.points.get(Point { pid: call.header.pid.into(), value: call.address });
+                // ibv_open_device is counted from its exit alone.
+                if cookie.is_none_or(|cookie| cookie as u16 != Role::Open.with(0).code()) {
+                    self.came_late(draft, "libibverbs");
+                }
+                return followed;
             }
-            return followed;
+            Role::Tripwire => return self.answer_tripwire(kit, draft, call),
+            Role::Abandoned => {
+                // The provider's own exits may not have been probed yet.
+                match self.counting_ns.filter(|counting_ns| *counting_ns < call.entered_ns) {
+                    Some(_) if call.entered_ns < self.hooks.changed_ns => {
+                        self.came_late(draft, "its provider")
+                    }
+                    Some(_) => abandoned(draft),
+                    None => {}
+                }
+                return Ok(());
+            }
+            Role::Open => self.opening.retain(|tid| *tid != call.header.tid),
+            _ => {}
         }
         let hooked = self.hook(kit, draft, call, function);
         if hooked.is_err() {
@@ -69,6 +107,10 @@ impl Tracee {
         let qp = succeeded.then(|| arguments::view::<verbs::Qp, _>(&call.object));
         let is_new_context = role != Role::Close && !self.objects.contexts.contains_key(&call.context);
         if role == Role::Open && succeeded {
+            // Where there is no gate, nothing has told of the provider's library.
+            if kit.programs.gate.is_none() {
+                self.memory.refresh()?;
+            }
             self.objects.open(
                 draft,
                 call.address,
@@ -80,6 +122,7 @@ impl Tracee {
             && role != Role::Close
             && !self.adopt_context(kit, draft, call.context)?
             && succeeded
+            && role != Role::QueryDevice
         {
             self.came_late(draft, "libibverbs");
         }
@@ -97,15 +140,16 @@ impl Tracee {
             None => Vec::new(),
         };
         self.commit(kit)?;
+        let is_waiting = kit.holds.is_waiting(call.header.ticket);
+        let is_wrapped = role != Role::Open || !succeeded || self.wrap_new_context(kit, call)?;
         // What is left to wrap after any other call can wait for the rest of them.
-        let wrapped_ns = if role == Role::Open && self.wrap(kit, &[])? && !self.is_waiting(call) {
-            monotonic_ns()
-        } else {
-            0
-        };
+        let wrapped_ns = if !is_wrapped && self.lay_tripwires(kit)? { monotonic_ns() } else { 0 };
         if call.fingerprint != 0 && role != Role::Open {
-            let _ =
-                kit.programs.known.insert(Point { pid: call.pid.into(), value: call.fingerprint }, 0, true);
+            let _ = kit.programs.known.insert(
+                Point { pid: call.header.pid.into(), value: call.fingerprint },
+                0,
+                true,
+            );
         }
 
         // When the last of the functions with these roles was probed, if that was after they could have been called.
@@ -115,7 +159,7 @@ impl Tracee {
                 .filter(|(function, _)| has_role(function.role))
                 .map(|(_, place)| self.hooks.since_ns(*place))
                 .max();
-            since_ns.filter(|since_ns| *since_ns > call.returned_ns && !self.is_waiting(call))
+            since_ns.filter(|since_ns| *since_ns > call.header.time_ns && !is_waiting)
         };
         let (any_gap, builder_gap) = (gap_until(|_| true), gap_until(|role| role != Role::WrComplete));
         let Some(context) = self.objects.contexts.get_mut(&call.context).filter(|_| succeeded) else {
@@ -138,8 +182,8 @@ impl Tracee {
             Role::MetQp | Role::MetCq | Role::MetSrq => {
                 any_gap.is_some() || (!context.late && kit.engine == Engine::Probe)
             }
-            Role::CreateCq | Role::CreateSrq => any_gap.is_some() || call.returned_ns < context.hooked_ns,
-            Role::CreateQp => call.returned_ns < context.hooked_ns,
+            Role::CreateCq | Role::CreateSrq => any_gap.is_some() || call.header.time_ns < context.hooked_ns,
+            Role::CreateQp => call.header.time_ns < context.hooked_ns,
             // A provider may change wr_complete at RTS. That was missed only if a builder, which we do see, ran first.
             Role::ModifyQp if qp.is_some_and(|qp| QpState::from(qp.state) == QpState::Rts) => {
                 self.objects

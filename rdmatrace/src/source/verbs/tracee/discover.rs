@@ -1,82 +1,74 @@
 //! Finds a process's libraries and objects, and hooks the functions that they have.
 
 use std::fs;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use procfs::process::{MMapPath, MemoryMap};
 use rdmatrace_common::functions::{CONTEXT, CQ_EX, Field, Function, Pointers, QP_EX, Role};
-use rdmatrace_common::inline::CqSlot;
 use rdmatrace_common::tables::Key;
 use rdmatrace_common::verbs;
 
 use super::Tracee;
 use crate::model::Engine;
-use crate::source::draft::{Draft, edit, monotonic_ns};
+use crate::source::arch::entry::{self, ErrnoOffset};
+use crate::source::draft::{Draft, edit};
 use crate::source::verbs::inline::original_of;
 use crate::source::verbs::probes::hooks::Place;
+use crate::source::verbs::process::image::Image;
 use crate::source::verbs::process::memory::{file_name, garbles_opcodes};
-use crate::source::verbs::process::placement::{self, ErrnoOffset};
 use crate::source::verbs::process::scan::{self, Found, Scan};
+use crate::source::verbs::process::text::ProcessText;
 use crate::source::verbs::{Kit, SCAN_PAUSE, SCAN_SLICE, collect, control};
 
 /// How long the scan of memory may delay the attach. The rest is read afterwards, a slice at a time.
 const FIRST_SCAN: Duration = Duration::from_millis(100);
 /// The files whose symbols we need, besides the executable, by the start of their name.
-const LIBRARIES: [&str; 6] = ["libibverbs", "ld-", "libc.so", "libc-2", "libgcc_s", "libunwind"];
+const LIBRARIES: [&str; 4] = ["libibverbs", "libc.so", "libc-2", "ld-musl"];
+
+/// The executable and those libraries, each with the mapping of its code.
+pub(super) fn watched_images<'a>(
+    ProcessText { memory, images }: ProcessText<'a>,
+) -> Result<Vec<(&'a MemoryMap, Rc<Image>)>> {
+    let executable = fs::read_link(memory.proc("exe")).map(MMapPath::Path).ok();
+    let is_library = |name: &str| LIBRARIES.iter().any(|start| name.starts_with(start));
+    let is_watched = |map: &&MemoryMap| {
+        Some(&map.pathname) == executable.as_ref() || file_name(map).is_some_and(is_library)
+    };
+    memory.code().filter(is_watched).map(|map| Ok((map, images.of(memory, map)?))).collect()
+}
 
 impl Tracee {
     /// Puts in the probes that were asked for, and tells whether there were any.
     pub(super) fn commit(&mut self, kit: &mut Kit) -> Result<bool> {
+        let text = ProcessText { memory: &self.memory, images: &kit.images };
         // Last, because a function that an object is known to have needs no check at each call.
         for address in self.new_providers.drain(..) {
-            self.hooks.want_foreseen(&mut kit.images, &self.memory, address)?;
+            self.hooks.want_foreseen(text, address)?;
         }
-        self.hooks.commit(&kit.programs, &mut kit.linker, &mut kit.images, &self.memory)
+        self.hooks.commit(&kit.programs, &mut kit.linker, text)
     }
 
-    /// Wraps the pointers that were asked for, and tells whether there were any.
-    ///
-    /// The wrappers learn the QPs of each CQ from `all_qps`, where a scan has found them all.
-    pub fn wrap(&mut self, kit: &mut Kit, all_qps: &[(u64, verbs::Qp)]) -> Result<bool> {
-        let Some(wrappers) = self.wrappers.as_mut().filter(|wrappers| wrappers.has_due()) else {
-            return Ok(false);
-        };
-        let quiet_ns = self.target.quiet_ns;
-        let wrapped = wrappers.commit(&mut self.memory, &mut kit.images, |table| {
-            table.quiet_ns.set(quiet_ns);
-            for (address, context, members) in collect::cq_members(all_qps) {
-                let key = Key { address, number: Key::CQ, pid: 0 };
-                table.take(key, true, monotonic_ns(), |slot: &CqSlot| {
-                    collect::seed(&slot.cq, context, members)
-                });
-            }
-        });
-        if wrapped.is_err() && !self.memory.is_gone() {
-            (self.wrappers, self.objects.is_blind) = (None, true);
-        }
-        wrapped
-            .map(|()| true)
-            .with_context(|| format!("the inline engine cannot trace process {}", self.memory.pid))
-    }
-
-    /// Probes the loader and libibverbs, wherever they are mapped now.
+    /// Probes libibverbs, wherever it is mapped now.
     pub(super) fn follow_libraries(&mut self, kit: &mut Kit, draft: &mut Draft) -> Result<()> {
         self.memory.refresh()?;
         self.pointers.clear();
-        let executable = fs::read_link(self.memory.proc("exe")).map(procfs::process::MMapPath::Path).ok();
-        let is_library = |name: &str| LIBRARIES.iter().any(|start| name.starts_with(start));
-        let mut errno_offset = None;
-        for map in self.memory.code().filter(|map| {
-            Some(&map.pathname) == executable.as_ref() || file_name(map).is_some_and(is_library)
-        }) {
-            let image = kit.images.of(&self.memory, map)?;
-            self.hooks.want_exports(&image)?;
+        self.providers.clear();
+        let (text, mut errno_offset) = (ProcessText { memory: &self.memory, images: &kit.images }, None);
+        let mut has_libibverbs = false;
+        for (map, image) in watched_images(text)? {
+            has_libibverbs |= image.exports.iter().any(|(_, function)| function.role == Role::Open);
+            self.hooks.want_exports(text, &image)?;
+            if kit.programs.gate.is_none() && !self.is_launched {
+                self.hooks.want_gate(text, &image)?;
+            }
             if image.hides_libibverbs {
                 self.lacks_symbols(draft);
             }
             if let Some(function) = image.errno_location.as_ref().filter(|_| self.target.errno_offset == 0) {
                 let address = map.address.0.wrapping_add(function.start).wrapping_sub(map.offset);
-                errno_offset = match placement::errno_offset(&image.code(function)?) {
+                errno_offset = match entry::errno_offset(&image.code(function)?) {
                     Some(ErrnoOffset::Constant(offset)) => Some(offset),
                     Some(ErrnoOffset::Stored(distance)) => self.memory.read(address.wrapping_add(distance)),
                     None => errno_offset,
@@ -84,12 +76,14 @@ impl Tracee {
             }
         }
         let is_new = self.commit(kit)?;
-        self.hooks.list_addresses(&kit.programs, &mut kit.images, &self.memory)?;
-        if let Some(offset) = errno_offset {
-            self.retarget(kit, |target| target.errno_offset = offset);
-        }
+        self.hooks
+            .list_addresses(&kit.programs, ProcessText { memory: &self.memory, images: &kit.images })?;
+        self.retarget(kit, |target| {
+            target.errno_offset = errno_offset.unwrap_or(target.errno_offset);
+            target.has_libibverbs = has_libibverbs.into();
+        });
         // A device that is open by now was opened unseen. The control probes are in, so no object can slip past the scan.
-        if !self.counting || (is_new && self.objects.contexts.is_empty()) {
+        if self.counting_ns.is_none() || (is_new && self.objects.contexts.is_empty()) {
             self.begin_scan(kit, draft)
         } else {
             Ok(())
@@ -122,6 +116,14 @@ impl Tracee {
                 adopted => self.report(draft, adopted),
             }
         }
+        // Some control calls return from the provider's own code. Until that is probed, a QP could slip past the scan.
+        if self.hooks.has_pending_control() {
+            self.commit(kit)?;
+            self.came_late(draft, "its provider");
+            self.memory.refresh()?;
+            self.scan = Scan::begin(&self.memory);
+            return self.advance_scan(kit, draft, time, first);
+        }
         for (address, qp) in &qps {
             let cqs = self.adopt_cqs(kit, draft, qp);
             self.objects.adopt_qp(draft, *address, qp, false);
@@ -129,11 +131,13 @@ impl Tracee {
             let own = words.map(|words| self.want(kit, *address, QP_EX, &words)).transpose();
             self.report(draft, cqs.and(own));
         }
-        let all_qps = if first && is_finished && !self.counting { &qps[..] } else { &[] };
-        if kit.engine == Engine::Probe {
-            collect::seed_cqs(&kit.programs, self.memory.pid, all_qps);
+        if first && is_finished && self.counting_ns.is_none() {
+            match &mut self.wrappers {
+                Some(wrappers) => wrappers.seeds = collect::cq_members(&qps).collect(),
+                None => collect::seed_cqs(&kit.programs, self.memory.pid, &qps),
+            }
         }
-        if (self.commit(kit)? | self.wrap(kit, all_qps)?) && self.counting {
+        if self.commit(kit)? | self.lay_tripwires(kit)? {
             self.came_late(draft, "its provider");
         }
         Ok(())
@@ -162,6 +166,7 @@ impl Tracee {
         let is_garbled = |slot: &(i64, Function)| {
             *slot == Field::Opcode.slot() && self.memory.code_at(word(slot.0)).is_some_and(garbles_opcodes)
         };
+        let text = ProcessText { memory: &self.memory, images: &kit.images };
         let is_probe_engine = kit.engine == Engine::Probe;
         for &(offset, function) in pointers.slots.iter().filter(|slot| {
             (is_probe_engine || slot.1.role >= Role::Open) && is_code(slot.0) && !is_garbled(slot)
@@ -170,7 +175,7 @@ impl Tracee {
                 Some(place) => *place,
                 None => {
                     let address = original_of(&self.memory, word(offset));
-                    let place = (self.hooks.want_pointer(&mut kit.images, &self.memory, address, function))
+                    let place = (self.hooks.want_pointer(text, address, function))
                         .with_context(|| format!("cannot probe its {:?} function", function.role))?;
                     if function.role == Role::PostSend && !self.is_launched {
                         self.new_providers.push(address);
@@ -179,6 +184,9 @@ impl Tracee {
                 }
             };
             wanted.push((function, place));
+        }
+        if pointers.start == CONTEXT.start && self.providers.insert(word(CONTEXT.slots[0].0)) {
+            self.hooks.want_dispatched(text, object)?;
         }
         Ok(wanted)
     }

@@ -2,24 +2,27 @@
 
 mod answer;
 mod discover;
-mod unwind;
+mod wrap;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use rdmatrace_common::calls::{Call, Target};
+use rdmatrace_common::calls::Target;
 use rdmatrace_common::functions::Role;
 
 use super::Kit;
-use super::inline::{self, Wrappers};
+use super::inline::Wrappers;
 use super::objects::Objects;
-use super::probes::hooks::{Hooks, Place};
-use super::process::memory::Memory;
+use super::probes::hooks::{Hooks, Place, Plan};
+use super::process::memory::{Memory, threads};
 use super::process::scan::Scan;
+use super::process::text::ProcessText;
 use crate::model::{Engine, Id};
-use crate::source::draft::Draft;
+use crate::source::arch::exits;
+use crate::source::bpf::perf::{self, Lasts};
+use crate::source::draft::{Draft, monotonic_ns};
 
 /// One process, across its execs.
 pub struct Tracee {
@@ -31,37 +34,53 @@ pub struct Tracee {
     pub scan: Option<Scan>,
     /// Under the inline engine, unless that has refused this process.
     pub wrappers: Option<Wrappers>,
+    /// Why it has.
+    pub refusal: Option<String>,
+    /// The links through which its forked children report.
+    pub fork_links: Vec<OwnedFd>,
     scan_due: Instant,
     hooks: Hooks,
+    /// The inline engine's tripwires, and how many of the objects that are due they cover.
+    tripwires: (Hooks, usize),
     target: Target,
     /// What each function pointer that we have met points to, until libraries change.
     pointers: HashMap<u64, Place>,
+    /// The `poll_cq` of each provider whose control functions are probed, likewise.
+    providers: HashSet<u64>,
     /// An address in each provider whose functions for QPs are still to be foreseen.
     new_providers: Vec<u64>,
-    /// Whether counting has begun, so that a function which is only now probed may have been called unseen.
-    counting: bool,
+    /// The threads that have opened a device before libibverbs was probed, and whose call has not been seen to return.
+    opening: Vec<u32>,
+    /// Since when it is counted, so that a function which is only now probed may have been called unseen.
+    counting_ns: Option<u64>,
 }
 
 impl Tracee {
-    /// A tracee without probes so far. If it is `held`, a thread that needs a new probe waits for that.
-    pub fn new(kit: &Kit, id: Id, pid: u32, held: bool) -> Result<Self> {
-        let memory = Memory::open(pid).with_context(|| format!("cannot read the memory of process {pid}"))?;
-        let target = Target { hold: held.into(), quiet_ns: if held { 0 } else { u64::MAX }, errno_offset: 0 };
+    /// A tracee without probes so far. If it `is_launched`, a thread that needs a new probe waits for that.
+    pub fn new(kit: &Kit, id: Id, pid: u32, is_launched: bool) -> Result<Self> {
+        let quiet_ns = if is_launched { 0 } else { u64::MAX };
+        let target = Target { is_launched: is_launched.into(), quiet_ns, ..Target::default() };
+        // First, so that an exec is reported if it makes the memory that we open the old one.
         kit.programs.targets.insert(pid, target, true)?;
-        let (objects, hooks, pointers) = (Objects::new(id, pid), Hooks::default(), HashMap::new());
+        let memory = Memory::open(pid).inspect_err(|_| kit.programs.targets.remove(pid));
         Ok(Self {
             id,
-            memory,
-            objects,
-            is_launched: held,
+            memory: memory.with_context(|| format!("cannot read the memory of process {pid}"))?,
+            objects: Objects::new(id, pid),
+            is_launched,
             new_providers: Vec::new(),
             scan: None,
-            wrappers: (kit.engine == Engine::Inline).then(|| Wrappers::new(held)),
+            wrappers: (kit.engine == Engine::Inline).then(Wrappers::default),
+            refusal: None,
+            fork_links: Vec::new(),
             scan_due: Instant::now(),
-            hooks,
+            hooks: Hooks::new(is_launched || kit.engine == Engine::Inline),
+            tripwires: Default::default(),
             target,
-            pointers,
-            counting: held,
+            pointers: HashMap::new(),
+            providers: HashSet::new(),
+            opening: Vec::new(),
+            counting_ns: is_launched.then_some(0),
         })
     }
 
@@ -74,9 +93,19 @@ impl Tracee {
         }
     }
 
+    /// From now on, a call that goes unseen makes the report incomplete.
+    pub fn begin_counting(&mut self) {
+        self.counting_ns = Some(monotonic_ns());
+    }
+
+    /// The probes that a child of it needs.
+    pub fn plan(&self) -> (Plan, i64) {
+        (self.hooks.plan.clone(), self.target.errno_offset)
+    }
+
     /// Its links, whose closing removes its probes.
     pub fn into_links(self) -> Vec<OwnedFd> {
-        self.hooks.links
+        self.hooks.links.into_iter().chain(self.tripwires.0.links).chain(self.fork_links).collect()
     }
 
     /// Puts a failure in `health`, unless it came from the process being gone.
@@ -88,67 +117,85 @@ impl Tracee {
         }
     }
 
-    fn came_late(&self, draft: &mut Draft, what: &str) {
-        let pid = self.memory.pid;
-        let detail = format!(
-            "process {pid} may have called {what} before we had hooked that; launch it with `--` to count from the first call"
-        );
-        draft.world.health.miss("hooked-late", detail);
+    /// Notes that it may have called `what` unseen.
+    pub fn came_late(&self, draft: &mut Draft, what: &str) {
+        if self.counting_ns.is_some() {
+            super::came_late(draft, self.memory.pid, what, self.is_launched);
+        }
     }
 
     /// Probes a process that is already running.
     pub fn attach(&mut self, kit: &mut Kit, draft: &mut Draft) -> Result<()> {
-        if self.wrappers.is_some() {
+        if let Some(wrappers) = &mut self.wrappers {
             self.memory.refresh()?;
-            inline::check_target(&mut self.memory, false)?;
+            let checked = wrappers.reserve(&self.memory);
+            self.unless_refused(kit, checked)?;
         }
-        let attached = self.follow_libraries(kit, draft);
-        self.counting = true;
-        attached
-    }
-
-    /// Gives a child that was just forked the probes of its `parent`.
-    pub fn inherit(&mut self, kit: &mut Kit, parent: &Self) -> Result<()> {
-        self.hooks = parent.hooks.for_child(&kit.programs, &mut kit.linker, self.memory.pid)?;
-        self.retarget(kit, |target| target.errno_offset = parent.target.errno_offset);
-        self.memory.maps.clone_from(&parent.memory.maps);
-        self.hooks.list_addresses(&kit.programs, &mut kit.images, &self.memory)
-    }
-
-    /// Whether `call` comes from a program that this process has executed since we last looked.
-    pub fn has_executed(&self, call: &Call) -> bool {
-        call.code == Role::Loader.with(0).code() && self.has_new_memory()
-    }
-
-    fn has_new_memory(&self) -> bool {
-        self.memory.is_gone() && Memory::open(self.memory.pid).is_ok_and(|memory| !memory.is_gone())
-    }
-
-    /// Starts over after an exec. Unless it must `probe_anew`, the probes that it had carry on.
-    pub fn restart(&mut self, kit: &mut Kit, draft: &mut Draft, probe_anew: bool) -> Result<()> {
-        if probe_anew {
-            // Two probes on one function would count twice.
-            kit.linker.close(std::mem::take(&mut self.hooks).links);
-            kit.linker.settle();
-        }
-        (self.objects, self.scan) = (Objects::new(self.id, self.memory.pid), None);
-        self.wrappers = (kit.engine == Engine::Inline).then(|| Wrappers::new(self.is_launched));
-        self.memory = Memory::open(self.memory.pid)?;
-        self.retarget(kit, |target| target.errno_offset = 0);
         self.follow_libraries(kit, draft)
     }
 
-    /// Catches what no probe reports: a device in use without the control probes. Tells whether the process has executed.
-    pub fn audit(&mut self, kit: &mut Kit, draft: &mut Draft) -> Result<bool> {
-        if self.has_new_memory() {
-            return Ok(true);
+    /// Gives a child that was just forked the probes of its parent.
+    pub fn inherit(&mut self, kit: &mut Kit, (plan, errno_offset): (Plan, i64)) -> Result<()> {
+        self.hooks = Hooks::from_plan(plan);
+        self.retarget(kit, |target| target.errno_offset = errno_offset);
+        self.memory.refresh()?;
+        self.commit(kit).map(drop)
+    }
+
+    /// Has its forked children report, as they may use its queues, unless that is seen to already.
+    pub fn follow_forks(&mut self, kit: &mut Kit) -> Result<()> {
+        let text = ProcessText { memory: &self.memory, images: &kit.images };
+        if !self.fork_links.is_empty() {
+            return Ok(());
         }
-        if !self.hooks.has(Role::Open)
-            && self.scan.is_none()
-            && self.memory.device_fds().len() > self.objects.contexts.len()
-        {
-            self.begin_scan(kit, draft)?;
+        let images = discover::watched_images(text)?;
+        let (libc, fork) = (images.iter().find_map(|(_, image)| Some((image, image.fork.as_ref()?))))
+            .context("cannot follow its forks, as its C library has no symbols")?;
+        let rets = exits::rets(&libc.code(fork)?, fork.start);
+        let program = kit.programs.fork_exit.as_ref().context("no command was launched")?;
+        let event = kit.linker.inheritable(program, libc, &rets).context("cannot follow its forks")?;
+        // A thread that has exited meanwhile needs none.
+        let open = |tid: u32| perf::open_inherited_event(event, tid, Lasts::UntilExec).ok();
+        self.fork_links = threads(self.memory.pid)?.into_iter().filter_map(open).collect();
+        Ok(())
+    }
+
+    /// Starts over after an exec. Its probes carry on, unless they are older than `lost_ns`.
+    pub fn restart(&mut self, kit: &mut Kit, draft: &mut Draft, lost_ns: Option<u64>) -> Result<()> {
+        kit.linker.close(std::mem::take(&mut self.tripwires).0.links);
+        if lost_ns > Some(self.hooks.began_ns) {
+            let fresh = Hooks::new(self.is_launched || kit.engine == Engine::Inline);
+            kit.linker.close(std::mem::replace(&mut self.hooks, fresh).links);
+            // They may have gone in just after the exec, and two probes on one function would count twice.
+            if !self.is_launched {
+                kit.linker.settle();
+            }
+            self.hooks.began_ns = monotonic_ns();
         }
-        Ok(false)
+        (self.objects, self.scan) = (Objects::new(self.id, self.memory.pid), None);
+        self.wrappers = (kit.engine == Engine::Inline).then(Wrappers::default);
+        self.memory = Memory::open(self.memory.pid)?;
+        self.retarget(kit, |target| (target.errno_offset, target.region_bytes) = (0, 0));
+        self.follow_libraries(kit, draft)
+    }
+
+    /// Owns up to each device that was opened before libibverbs was probed.
+    pub fn judge_openings(&mut self, draft: &mut Draft) {
+        if !std::mem::take(&mut self.opening).is_empty() {
+            self.came_late(draft, "libibverbs");
+        }
+    }
+
+    /// Catches what no probe reports: a device in use without the control probes.
+    pub fn audit(&mut self, kit: &mut Kit, draft: &mut Draft) -> Result<()> {
+        self.judge_openings(draft);
+        if self.hooks.has(Role::Open) || self.scan.is_some() {
+            Ok(())
+        } else if self.memory.device_fds().len() > self.objects.contexts.len() {
+            self.follow_libraries(kit, draft)?;
+            self.begin_scan(kit, draft)
+        } else {
+            Ok(())
+        }
     }
 }

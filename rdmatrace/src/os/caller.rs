@@ -56,19 +56,14 @@ impl Caller {
     }
 }
 
-/// Creates `path` for writing, owned by the caller. It fails if the file exists.
-pub fn create_new(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
-    let file = options.write(true).create_new(true).open(path)?;
-    if let Some(Caller { uid, gid }) = Caller::behind_sudo() {
-        std::os::unix::fs::fchown(&file, Some(uid.as_raw()), Some(gid.as_raw()))?;
-    }
-    Ok(file)
+/// Makes `file` the caller's, if we run under sudo.
+pub fn hand_over(file: &File) -> io::Result<()> {
+    let Some(Caller { uid, gid }) = Caller::behind_sudo() else { return Ok(()) };
+    std::os::unix::fs::fchown(file, Some(uid.as_raw()), Some(gid.as_raw()))
 }
 
-/// Opens `path` for writing and leaves its content alone, or else creates it for the caller.
-pub fn open_or_create(path: &Path) -> io::Result<File> {
-    match create_new(path, &mut File::options()) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => File::options().write(true).open(path),
-        created => created,
-    }
+/// Creates `path` for writing, owned by the caller. It fails if the file exists, and so follows no link.
+pub fn create_new(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
+    let file = options.write(true).create_new(true).open(path)?;
+    hand_over(&file).map(|()| file)
 }

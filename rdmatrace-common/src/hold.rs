@@ -1,0 +1,48 @@
+//! How a thread of a target waits for the tracer, inside a sleepable BPF program and for a limited time.
+//!
+//! The thread draws a ticket, writes it in a place of [`Holds`], sends it with its record, and waits for as long as
+//! the place keeps it. Whoever takes the ticket out ends the hold: the tracer when it has answered, or the thread when
+//! it gives up. So the tracer learns from that same step whether the thread waited all along.
+
+use zerocopy::{FromBytes, KnownLayout};
+
+use crate::count::within;
+use crate::word::Word;
+
+/// How often the tracer shows that it runs.
+pub const HEARTBEAT_NS: u64 = 50_000_000;
+/// A thread gives up after this long without a heartbeat, and none waits again until the next one.
+pub const SILENCE_NS: u64 = 500_000_000;
+/// It gives up after this long in any case.
+pub const LIMIT_NS: u64 = 5_000_000_000;
+/// Set in a waiting ticket while the tracer relies on the thread staying where it is.
+pub const CLAIMED: u64 = 1 << 63;
+
+const PLACES: usize = 1024;
+
+/// The threads that wait.
+#[derive(FromBytes, KnownLayout)]
+#[repr(C)]
+pub struct Holds {
+    /// The time of the latest heartbeat; zero if no thread is to wait.
+    pub heartbeat_ns: Word,
+    /// The heartbeat after which a thread last found the tracer silent.
+    pub silent_after_ns: Word,
+    pub last_ticket: Word,
+    pub places: [Word; PLACES],
+    threads: [Word; PLACES],
+}
+
+impl Holds {
+    /// The place of `ticket`.
+    #[inline(always)]
+    pub fn place(&self, ticket: u64) -> Option<&Word> {
+        within(&self.places, ticket as usize % PLACES)
+    }
+
+    /// The id of the thread that drew `ticket`.
+    #[inline(always)]
+    pub fn thread(&self, ticket: u64) -> Option<&Word> {
+        within(&self.threads, ticket as usize % PLACES)
+    }
+}
