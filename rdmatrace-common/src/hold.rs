@@ -17,6 +17,8 @@ pub const SILENCE_NS: u64 = 500_000_000;
 pub const LIMIT_NS: u64 = 5_000_000_000;
 /// Set in a waiting ticket while the tracer relies on the thread staying where it is.
 pub const CLAIMED: u64 = 1 << 63;
+/// Set beside a thread's id when it must not go on spinning, and asks to be put to sleep.
+pub const IN_THE_WAY: u64 = 1 << 63;
 
 const PLACES: usize = 1024;
 

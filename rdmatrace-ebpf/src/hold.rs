@@ -5,7 +5,7 @@ use core::ffi::c_void;
 use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated::{bpf_copy_from_user_task, bpf_get_current_task_btf, bpf_task_pt_regs};
 use rdmatrace_common::count::Engine;
-use rdmatrace_common::hold::{CLAIMED, LIMIT_NS, SILENCE_NS};
+use rdmatrace_common::hold::{CLAIMED, IN_THE_WAY, LIMIT_NS, SILENCE_NS};
 
 use crate::engine::Probe;
 use crate::maps::{GLOBALS, settings};
@@ -73,7 +73,8 @@ fn yield_core() -> bool {
 
 /// Waits until the tracer has answered `ticket`, or for too long. It is exported so that it is verified only once.
 ///
-/// A thread that blocks an attach leaves early. If it `has_second_hold` it keeps the ticket, which is returned.
+/// A thread that blocks an attach goes on to its second hold, if it `has_second_hold`, with the ticket that is
+/// returned. Otherwise it asks to be put to sleep.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn wait_for_tracer(ticket: u64, has_second_hold: u64) -> u64 {
@@ -85,8 +86,13 @@ pub extern "C" fn wait_for_tracer(ticket: u64, has_second_hold: u64) -> u64 {
             holds.silent_after_ns.set(heartbeat_ns);
             return false;
         }
-        let is_wanted = held == ticket | CLAIMED || (held == ticket && !blocks_an_attach());
-        is_wanted
+        if held == ticket && blocks_an_attach() {
+            match holds.thread(ticket) {
+                Some(thread) if has_second_hold == 0 => thread.set(thread.get() | IN_THE_WAY),
+                _ => return false,
+            }
+        }
+        held & !CLAIMED == ticket
             && heartbeat_ns != 0
             && now_ns < began_ns + LIMIT_NS
             && (step % STEPS_PER_YIELD != 0 || yield_core())

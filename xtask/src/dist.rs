@@ -74,7 +74,7 @@ fn gather(sh: &Shell, prefix: &Path) -> Result<()> {
 
     cmd!(sh, "install -D rdmatrace/deploy/rdmatrace.service -m 644 {prefix}/{UNIT}").run()?;
     let doc = sh.create_dir(prefix.join("share/doc/rdmatrace"))?;
-    cmd!(sh, "cp -r LICENSE-APACHE LICENSE-MIT docs/. rdmatrace/deploy {doc}").run()?;
+    cmd!(sh, "cp -r CHANGELOG.md LICENSE-APACHE LICENSE-MIT docs/. rdmatrace/deploy {doc}").run()?;
     Ok(cmd!(sh, "chmod -R u=rwX,go=rX {prefix}/..").run()?)
 }
 

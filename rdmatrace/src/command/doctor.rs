@@ -70,7 +70,7 @@ fn tracing(checkup: &mut Checkup, dump: &Dump) {
         None => checkup.add(Good, "kernel", "connections and asynchronous errors can be counted"),
         Some(gap) => checkup
             .add(Limited, "kernel", &gap.detail)
-            .mend("They need root, a kernel with BTF (CONFIG_DEBUG_INFO_BTF), and `modprobe -a ib_uverbs rdma_ucm`."),
+            .mend("They need root, a kernel with BTF (CONFIG_DEBUG_INFO_BTF) and kprobes, and `modprobe -a ib_uverbs rdma_ucm`."),
     };
     match &dump.failure {
         None => checkup.add(Good, "netlink", "QP states, packets and the kernel's own users can be read"),

@@ -140,9 +140,9 @@ fn leftovers(t: &Test) {
     let of_kind = |(name, command)| numbers_after(&open, name).map(move |id| (command, id));
     let objects: Vec<(u32, u64)> = NEXT_ID.into_iter().flat_map(of_kind).collect();
     assert!(objects.len() > 5 && objects.iter().all(|(command, id)| exists(*command, *id)));
-    // Each takes the kernel tens of milliseconds to close, however many of the sixty probes it holds.
+    // Each takes the kernel tens of milliseconds to close, however many of the 150 probes it holds.
     let links = t.run(&cmd!("ls -l /proc/{}/fd", tracer.process.pid())).success().stdout;
-    assert!(t.place != Place::Linux6_1 || (1..=6).contains(&links.matches("perf_event").count()), "{links}");
+    assert!(t.place != Place::Linux6_1 || (1..=12).contains(&links.matches("perf_event").count()), "{links}");
     tracer.process.signal(Signal::SIGKILL);
     tracer.process.wait();
     t.wait_for("its programs, maps and links to go", || {

@@ -51,7 +51,9 @@ fn sudo(t: &Test) {
     );
     let caller = cmd!("unshare --mount").wrapping(&Cmd::shell(&become_nobody)).arg("bash");
     let tracer = t.run(&Cmd::shell("command -v rdmatrace")).success().stdout;
-    let setup = "ulimit -Sn 777; ulimit -Hn 800; ulimit -c 0; umask 002; export PYTHONPATH=/own TMPDIR=/tmp LD_PRELOAD=libm.so.6;";
+    // sudo closes the descriptors above the standard ones, which whoever runs the tests may have left open.
+    let setup = "for fd in $(ls /proc/$$/fd); do ((fd < 3)) || exec {fd}>&-; done
+        ulimit -Sn 777; ulimit -Hn 800; ulimit -c 0; umask 002; export PYTHONPATH=/own TMPDIR=/tmp LD_PRELOAD=libm.so.6;";
     let bare = portrait(t, &caller, setup, "");
     assert!(bare.contains("LD_PRELOAD=libm.so.6") && bare.contains("Uid:\t65534"));
     assert_eq!(

@@ -28,7 +28,7 @@ pub struct Inspection {
 /// Fails, with the remedy, unless the probes can be loaded here.
 pub fn check_probes() -> Result<()> {
     check_kernel()?;
-    Programs::load(true, false).map(drop).map_err(probes::explain)
+    Programs::load(true, false).and_then(|mut programs| programs.load_uprobes()).map_err(probes::explain)
 }
 
 /// Reads the memory of process `pid`. Fails if it could not be traced.

@@ -166,6 +166,7 @@ impl Tracer {
 
     /// Starts on the running processes `pids`, which are listed already, and returns once they are counted.
     pub async fn attach(&mut self, draft: &mut Draft, targets: &mut Targets, pids: &[u32]) -> Result<()> {
+        self.kit.programs.load_uprobes().map_err(probes::explain)?;
         // One that exits or executes meanwhile is no error: it gets its report like any other.
         for (pid, id) in pids.iter().filter_map(|pid| Some((*pid, draft.process(*pid)?))) {
             let began = Instant::now();
@@ -248,6 +249,10 @@ impl Tracer {
         if let Some(id) = draft.process(pid).filter(|id| targets.has_exited(*id)) {
             self.leave(draft, pid);
             targets.retire(draft, id);
+        }
+        if self.kit.programs.uprobes.is_none() {
+            self.kit.holds.expect_delay();
+            self.kit.programs.load_uprobes().map_err(probes::explain)?;
         }
         if !self.tracees.contains_key(&pid) {
             let id =

@@ -4,13 +4,14 @@
 //! its core, and each probe that we place waits for that lock. So threads that wait in a crowd are put to sleep.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 use std::{io, thread};
 
 use anyhow::Result;
-use rdmatrace_common::hold::{CLAIMED, HEARTBEAT_NS, LIMIT_NS};
+use rdmatrace_common::hold::{CLAIMED, HEARTBEAT_NS, IN_THE_WAY, LIMIT_NS};
 use rdmatrace_common::word::Word;
 
 use super::programs::SharedGlobals;
@@ -21,8 +22,11 @@ use crate::source::verbs::process::seized::Seized;
 const LOOK_NS: u64 = 1_000_000;
 /// A thread that was kept off its core for this long is in a crowd.
 const STARVED_NS: u64 = 10_000_000;
-/// No thread spins for longer. It delays the removal of any probe on the host, and that can delay the placing of ours.
+/// The longest that a thread spins while nobody is answered. It delays the removal of any probe on the host, and that can delay the placing of ours.
 const SPIN_NS: u64 = 500_000_000;
+
+/// A sleeping thread waits beyond [`LIMIT_NS`] while others are being answered, as when many ranks start, up to this.
+const QUEUE_NS: u64 = 20_000_000_000;
 
 /// Lets threads wait for us, for as long as it lives and we are not stopped.
 pub struct Holds {
@@ -37,6 +41,8 @@ struct Waiting {
     globals: SharedGlobals,
     /// By ticket, each with when it began to wait. The tracer changes no place without this lock.
     sleepers: Arc<Mutex<HashMap<u64, (Seized, u64)>>>,
+    /// When the tracer last let a thread go, or until when it is excused from that.
+    answered_ns: Arc<AtomicU64>,
 }
 
 /// When each spinning thread was first seen, and its time on a core until then, by ticket.
@@ -79,10 +85,13 @@ impl Waiting {
         Ok(seized.filter(|_| self.release(ticket)))
     }
 
-    /// Puts a thread to sleep that has spun for long; and all, if several were starved since `earlier` or sleep already.
+    /// Puts a thread to sleep that has spun for long or asks for it; and all, if several were starved since `earlier` or sleep already.
     fn thin_out(&self, earlier: &Spinners) -> Spinners {
         let (now_ns, mut sleepers) = (monotonic_ns(), self.sleepers());
-        sleepers.retain(|_, (_, since_ns)| now_ns < *since_ns + LIMIT_NS);
+        let answered_ns = self.answered_ns.load(Ordering::Relaxed);
+        sleepers.retain(|_, (_, since_ns)| {
+            now_ns < (answered_ns.max(*since_ns) + LIMIT_NS).min(*since_ns + QUEUE_NS)
+        });
         let (mut spinners, mut crowd) = (Spinners::new(), sleepers.len());
         let tickets = self.globals.holds.places.iter().map(|place| place.get() & !CLAIMED);
         for ticket in tickets.filter(|ticket| *ticket != 0) {
@@ -91,18 +100,21 @@ impl Waiting {
             spinners.insert(ticket, (since_ns, before_ns));
             crowd += usize::from(now_ns - since_ns > on_core_ns.saturating_sub(before_ns) + STARVED_NS);
         }
-        let due = spinners.iter().filter(|(_, (since_ns, _))| crowd > 1 || now_ns > since_ns + SPIN_NS);
-        if due.clone().next().is_some() {
-            log::debug!(
-                "{} threads spin and {} sleep, so some are put to sleep",
-                spinners.len(),
-                sleepers.len()
-            );
-        }
+        let is_in_the_way =
+            |ticket: u64| self.globals.holds.thread(ticket).is_some_and(|it| it.get() & IN_THE_WAY != 0);
+        let due = (spinners.iter()).filter(|(ticket, (since_ns, _))| {
+            crowd > 1 || now_ns > answered_ns.max(*since_ns) + SPIN_NS || is_in_the_way(**ticket)
+        });
         // All at once, because each has to wait for a core among those that still spin.
         thread::scope(|scope| {
             let seize = |(&ticket, &(since_ns, _)): (&u64, &(u64, u64))| {
-                let work = move || Some((ticket, (self.seize(ticket).ok()??, since_ns)));
+                log::debug!("thread {} is put to sleep while it waits", self.tid(ticket));
+                let work = move || {
+                    // One that a debugger has cannot sleep, and would keep everyone waiting.
+                    let seized =
+                        self.seize(ticket).inspect_err(|_| _ = is_in_the_way(ticket) && self.release(ticket));
+                    Some((ticket, (seized.ok()??, since_ns)))
+                };
                 thread::Builder::new().spawn_scoped(scope, work).ok()
             };
             let seizing: Vec<_> = due.filter_map(seize).collect();
@@ -115,7 +127,10 @@ impl Waiting {
 impl Holds {
     /// No thread waits yet.
     pub fn new(globals: SharedGlobals) -> Self {
-        Self { waiting: Waiting { globals, sleepers: Arc::default() }, heartbeat: None }
+        Self {
+            waiting: Waiting { globals, sleepers: Arc::default(), answered_ns: Arc::default() },
+            heartbeat: None,
+        }
     }
 
     /// From now on threads wait.
@@ -145,6 +160,11 @@ impl Holds {
         self.heartbeat = None;
     }
 
+    /// The next answer is going to take a while, which is no sign of trouble.
+    pub fn expect_delay(&self) {
+        self.waiting.answered_ns.store(monotonic_ns() + LIMIT_NS / 2, Ordering::Relaxed);
+    }
+
     /// Whether the thread with `ticket` has waited until now.
     pub fn is_waiting(&self, ticket: u64) -> bool {
         let sleepers = self.waiting.sleepers();
@@ -166,7 +186,8 @@ impl Holds {
     /// Lets the thread go on.
     pub fn release(&self, ticket: u64) {
         let mut sleepers = self.waiting.sleepers();
-        sleepers.remove(&ticket);
-        self.waiting.release(ticket);
+        if sleepers.remove(&ticket).is_some() || self.waiting.release(ticket) {
+            self.waiting.answered_ns.store(monotonic_ns(), Ordering::Relaxed);
+        }
     }
 }

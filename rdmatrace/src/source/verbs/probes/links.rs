@@ -93,8 +93,9 @@ impl Linker {
     ) -> Result<()> {
         let (exits, entries): (Vec<&Site>, _) =
             sites.iter().partition(|site| matches!(site.cookie, Cookie::Exit(_)));
+        let uprobes = programs.uprobes.as_ref().context("the probes' programs are not loaded")?;
         // Exits go in first, so that an entry which is seen is sure to be followed by its exit.
-        for (program, mut sites) in [(programs.exit.as_fd(), exits), (programs.entry.as_fd(), entries)] {
+        for (program, mut sites) in [(uprobes.exit.as_fd(), exits), (uprobes.entry.as_fd(), entries)] {
             // A thread that waits in a probe makes way for us by going on to its second hold, so those come first.
             sites.sort_by_key(|site| {
                 (site.image.id, !site.cookie.has(flag::SECOND_HOLD), site.cookie.function())

@@ -77,11 +77,19 @@ fn attach_gate(loaded: &Loaded, globals: &Globals, functions: [Option<u32>; 2]) 
     })
 }
 
+/// The programs for the entries and the exits of verbs functions.
+pub struct Uprobes {
+    pub entry: OwnedFd,
+    pub exit: OwnedFd,
+    logger: Option<EbpfLogger<&'static dyn log::Log>>,
+}
+
 /// See rdmatrace-ebpf for what each map holds.
 pub struct Programs {
     pub settings: Settings,
-    pub entry: OwnedFd,
-    pub exit: OwnedFd,
+    loaded: Loaded,
+    /// None until [`Self::load_uprobes`].
+    pub uprobes: Option<Uprobes>,
     /// Loaded only for a launched command.
     pub fork_exit: Option<OwnedFd>,
     /// The link of the gate, if the kernel allows a hook on the opening of files.
@@ -101,11 +109,11 @@ pub struct Programs {
     pub globals: SharedGlobals,
     calls: RingBuf<MapData>,
     calls_ready: AsyncFd<OwnedFd>,
-    logger: Option<EbpfLogger<&'static dyn log::Log>>,
+    _globals_map: MapData,
 }
 
 impl Programs {
-    /// Loads the programs. They count the data path only if `data_path` is set, and watch our descendants if it
+    /// Loads all but the [`Uprobes`]. They count the data path only if `data_path` is set, and watch our descendants if it
     /// `launches` a command.
     pub fn load(data_path: bool, launches: bool) -> Result<Self> {
         let grouped = requirements::kernel()?.1 >= GROUPED_PROBES;
@@ -132,15 +140,7 @@ impl Programs {
         let mapping =
             MmapOptions::new().len(size_of::<Globals>()).map_raw(globals_map.fd().as_fd().as_raw_fd())?;
         let globals = SharedGlobals(Arc::new(mapping));
-        let attach_type = if grouped { BPF_TRACE_UPROBE_MULTI } else { BPF_PERF_EVENT };
-        // The verifier takes most of the time that attaching does.
-        let (exit, (entry, gate)) = std::thread::scope(|scope| {
-            let others = scope.spawn(|| {
-                (loaded.uprobe("verbs_entry", attach_type), attach_gate(&loaded, &globals, gate_functions))
-            });
-            (loaded.uprobe("verbs_exit", attach_type), others.join().expect("loading does not panic"))
-        });
-        let (entry, exit) = (entry?, exit?);
+        let gate = attach_gate(&loaded, &globals, gate_functions);
         let fork_exit = launches.then(|| loaded.uprobe("fork_exit", BPF_PERF_EVENT)).transpose()?;
         let gate_asprintf = launches && gate.is_none();
         let gate_asprintf =
@@ -162,17 +162,35 @@ impl Programs {
             globals,
             calls_ready: descriptor::watch(calls.fd().as_fd().try_clone_to_owned()?)?,
             calls: Map::RingBuf(calls).try_into()?,
-            // Finding a program by its id takes CAP_SYS_ADMIN, and tracing does not.
-            logger: verbose
-                .then(|| EbpfLogger::init_from_id(sys::program_id(entry.as_fd()).ok()?).ok())
-                .flatten(),
-            entry,
-            exit,
+            _globals_map: globals_map,
+            loaded,
+            uprobes: None,
             fork_exit,
             gate,
             gate_asprintf,
             _exec_link,
         })
+    }
+
+    /// Loads the uprobes' programs, unless that is done. Verifying them takes most of the time that attaching does, so
+    /// it is left until a launched command turns out to use RDMA.
+    pub fn load_uprobes(&mut self) -> Result<()> {
+        if self.uprobes.is_some() {
+            return Ok(());
+        }
+        let attach_type = if self.settings.cookies != 0 { BPF_TRACE_UPROBE_MULTI } else { BPF_PERF_EVENT };
+        let loaded = &self.loaded;
+        let (exit, entry) = std::thread::scope(|scope| {
+            let entry = scope.spawn(|| loaded.uprobe("verbs_entry", attach_type));
+            (loaded.uprobe("verbs_exit", attach_type), entry.join().expect("loading does not panic"))
+        });
+        let (entry, exit) = (entry?, exit?);
+        // Finding a program by its id takes CAP_SYS_ADMIN, and tracing does not.
+        let logger = log::log_enabled!(log::Level::Debug)
+            .then(|| EbpfLogger::init_from_id(sys::program_id(entry.as_fd()).ok()?).ok())
+            .flatten();
+        self.uprobes = Some(Uprobes { entry, exit, logger });
+        Ok(())
     }
 
     /// Waits until there may be a call to take.
@@ -184,7 +202,7 @@ impl Programs {
 
     /// The next call that the probes have sent.
     pub fn next_call(&mut self) -> Option<Call> {
-        if let Some(logger) = &mut self.logger {
+        if let Some(Uprobes { logger: Some(logger), .. }) = &mut self.uprobes {
             logger.flush();
         }
         let (bytes, mut call) = (self.calls.next()?, Call::new_zeroed());
