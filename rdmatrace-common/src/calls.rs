@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::count::tally::Batch;
+use crate::count::batch::Batch;
 use crate::functions::CONTEXT;
 use crate::hold::Holds;
 use crate::tables::Shared;
@@ -13,7 +13,7 @@ use crate::word::Word;
 pub const CALL_RING_BYTES: u32 = 2 << 20;
 
 /// Where the kernel keeps what the probes read, as byte offsets from its BTF. Zero is unknown.
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct KernelOffsets {
     /// `task_struct.thread.fsbase`, from which errno is found.
@@ -194,5 +194,5 @@ pub struct Thread {
     /// The latest watched call that it entered.
     pub frame: Frame,
     /// Room for something else to tell the tracer meanwhile.
-    pub aside: Call,
+    pub notice: Call,
 }

@@ -64,7 +64,8 @@ pub fn condition_holds(condition: u8, rflags: u64) -> bool {
     let [carry, parity, zero, sign, overflow] = [0, 2, 6, 7, 11].map(|bit| rflags >> bit & 1);
     let less = sign ^ overflow;
     // One bit for each even condition, in their order. An odd condition is the opposite of the one before it.
-    let met = overflow | carry << 1 | zero << 2 | (carry | zero) << 3 | sign << 4 | parity << 5 | less << 6;
-    let met = met | (less | zero) << 7 | 1 << (ALWAYS / 2);
-    (met >> (condition / 2 % 16) ^ u64::from(condition)) & 1 == 1
+    let first_use =
+        overflow | carry << 1 | zero << 2 | (carry | zero) << 3 | sign << 4 | parity << 5 | less << 6;
+    let first_use = first_use | (less | zero) << 7 | 1 << (ALWAYS / 2);
+    (first_use >> (condition / 2 % 16) ^ u64::from(condition)) & 1 == 1
 }

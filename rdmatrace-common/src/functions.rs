@@ -59,11 +59,11 @@ pub enum Role {
     /// The creation of a DEVX object.
     Devx,
     /// No function: a QP was first seen in use.
-    MetQp,
+    FirstUseQp,
     /// No function: a CQ was first seen in use.
-    MetCq,
+    FirstUseCq,
     /// No function: an SRQ was first seen in use.
-    MetSrq,
+    FirstUseSrq,
     /// The process opens a file of libibverbs or, if the detail is 1, a verbs device. As a function it is `asprintf`.
     Gate,
     /// No function: the process has executed a program; from a thread other than its main one if the detail is 1.
@@ -166,9 +166,9 @@ impl Function {
     pub fn pointers(self) -> Option<Pointers> {
         match self.role {
             Role::Open => Some(CONTEXT),
-            Role::CreateQp | Role::ModifyQp | Role::MetQp => Some(QP_EX),
+            Role::CreateQp | Role::ModifyQp | Role::FirstUseQp => Some(QP_EX),
             Role::CreateCq if self.detail == 1 => Some(CQ_EX),
-            Role::MetCq => Some(CQ_EX),
+            Role::FirstUseCq => Some(CQ_EX),
             _ => None,
         }
     }

@@ -6,7 +6,7 @@
 
 use zerocopy::{FromBytes, KnownLayout};
 
-use crate::count::within;
+use crate::count::bounded_get;
 use crate::word::Word;
 
 /// How often the tracer shows that it runs.
@@ -39,12 +39,12 @@ impl Holds {
     /// The place of `ticket`.
     #[inline(always)]
     pub fn place(&self, ticket: u64) -> Option<&Word> {
-        within(&self.places, ticket as usize % PLACES)
+        bounded_get(&self.places, ticket as usize % PLACES)
     }
 
     /// The id of the thread that drew `ticket`.
     #[inline(always)]
     pub fn thread(&self, ticket: u64) -> Option<&Word> {
-        within(&self.threads, ticket as usize % PLACES)
+        bounded_get(&self.threads, ticket as usize % PLACES)
     }
 }

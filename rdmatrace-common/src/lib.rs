@@ -17,3 +17,7 @@ pub mod request;
 pub mod tables;
 pub mod verbs;
 pub mod word;
+
+/// Stands for this crate's sources, and so for every layout in it. Each embedded object holds the one that it was built
+/// with, and the tracer refuses an object without its own.
+pub const FINGERPRINT: [u8; 16] = *env!("FINGERPRINT").as_bytes().first_chunk().expect("it has 16 digits");

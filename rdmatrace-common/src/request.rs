@@ -16,14 +16,14 @@ pub struct Request {
     pub remote_address: u64,
     /// The first SGE's lkey in the low half, and the rkey in the high one.
     pub keys: u64,
-    pub shape: Shape,
+    pub shape: WrBits,
 }
 
 /// A request's length, SGE count, opcode and flags, and its standing in the ring.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Shape(pub u64);
+pub struct WrBits(pub u64);
 
-impl Shape {
+impl WrBits {
     /// The request asks for a completion.
     pub const SIGNALED: u64 = (SEND_SIGNALED as u64) << 48;
     /// Its data is inline.
@@ -79,7 +79,7 @@ impl Shape {
 /// A place for a request in a shared table.
 #[derive(FromBytes, KnownLayout)]
 #[repr(C)]
-pub struct Kept {
+pub struct WrSlot {
     /// Written last, so that a reader who finds it finds the rest.
     pub shape: Word,
     pub wr_id: Word,
@@ -89,12 +89,12 @@ pub struct Kept {
     pub keys: Word,
 }
 
-impl Kept {
+impl WrSlot {
     /// The request kept here.
     #[inline(always)]
     pub fn get(&self) -> Request {
         Request {
-            shape: Shape(self.shape.get()),
+            shape: WrBits(self.shape.get()),
             wr_id: self.wr_id.get(),
             stamp_ns: self.stamp_ns.get(),
             address: self.address.get(),

@@ -6,8 +6,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::buckets::{LATENCY, SIZE};
 use crate::catalogue::{EpCounter, EvdCounter};
-use crate::count::tally::Batch;
-use crate::request::Kept;
+use crate::count::batch::Batch;
+use crate::request::WrSlot;
 use crate::verbs;
 use crate::word::Word;
 
@@ -28,12 +28,12 @@ pub type Claims = [Word; 8];
 /// One piece of a ring. It runs backwards, so that a shallow queue uses only what lies next to the slot that follows.
 #[derive(FromBytes, KnownLayout)]
 #[repr(C)]
-pub struct Chunk([Kept; CHUNK_REQUESTS as usize]);
+pub struct Chunk([WrSlot; CHUNK_REQUESTS as usize]);
 
 impl Chunk {
     /// The place of request `seq`, if this is its piece.
     #[inline(always)]
-    pub fn place(&self, seq: u64) -> &Kept {
+    pub fn place(&self, seq: u64) -> &WrSlot {
         &self.0[(!seq % CHUNK_REQUESTS) as usize]
     }
 }
@@ -211,7 +211,7 @@ pub struct Qp {
     /// When an ibv_wr_* builder first ran since the QP was last modified.
     pub first_build_ns: Word,
     /// The request that the ibv_wr_* calls are building.
-    pub open: Kept,
+    pub open: WrSlot,
     /// The requests that they have built since the last ibv_wr_complete.
     pub staged: Batch,
     /// Send, write, read, atomic, and whole transfers.
@@ -283,7 +283,7 @@ pub struct Failure {
     /// Whether the request may be a later one with the same wr_id.
     pub ambiguous: Word,
     /// The request; only the wr_id is set if it was not found among those of the send queue.
-    pub request: Kept,
+    pub request: WrSlot,
 }
 
 /// A post that the provider refused.
@@ -297,7 +297,7 @@ pub struct Refusal {
     pub batch: Word,
     /// The requests that the queue had accepted until then.
     pub accepted: Word,
-    pub request: Kept,
+    pub request: WrSlot,
 }
 
 /// The state of a CQ.
@@ -318,13 +318,13 @@ pub struct Cq {
     pub has_departed: Word,
     /// Completions whose QP could not be told.
     pub strays: Word,
-    pub present: Present,
+    pub current_cqe: CurrentCqe,
 }
 
 /// The completion that ibv_start_poll or ibv_next_poll last returned.
 #[derive(FromBytes, IntoBytes, KnownLayout)]
 #[repr(C)]
-pub struct Present {
+pub struct CurrentCqe {
     /// One of [`stage`].
     pub stage: Word,
     pub wr_id: Word,

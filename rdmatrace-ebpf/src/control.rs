@@ -6,7 +6,7 @@ use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, pt_regs};
 use aya_ebpf::helpers::bpf_ringbuf_output;
 use aya_log_ebpf::debug;
 use rdmatrace_common::calls::{CALL_RING_BYTES, Call, Point, Target, Thread};
-use rdmatrace_common::count::{Engine, life, within};
+use rdmatrace_common::count::{Engine, bounded_get, life};
 use rdmatrace_common::functions::{Function, Registration, Role};
 use rdmatrace_common::tables::{Cq, Key};
 use rdmatrace_common::verbs::{self, DeviceAttr, MrInitAttr, QpAttr, QpInitAttr};
@@ -29,9 +29,9 @@ fn describe(call: &mut Call, role: Role, address: u64) {
     call.address = address;
     // Nothing is read past the end of a struct, where the mapping may end too.
     let bytes = match role {
-        Role::CreateQp | Role::ModifyQp | Role::DestroyQp | Role::MetQp => size_of::<verbs::Qp>(),
+        Role::CreateQp | Role::ModifyQp | Role::DestroyQp | Role::FirstUseQp => size_of::<verbs::Qp>(),
         Role::RegMr | Role::ReregMr | Role::DeregMr => size_of::<verbs::Mr>(),
-        Role::CreateCq | Role::ResizeCq | Role::DestroyCq | Role::MetCq => size_of::<verbs::Cq>(),
+        Role::CreateCq | Role::ResizeCq | Role::DestroyCq | Role::FirstUseCq => size_of::<verbs::Cq>(),
         _ => size_of::<u64>(),
     };
     copy(&raw mut call.object, bytes, address);
@@ -123,27 +123,27 @@ fn update_slots(call: &Call, role: Role, detail: u8, destroyed: u32) -> Option<(
     };
     match role {
         Role::CreateCq => {
-            _ = slots::take(&CQS, &key, false, |cq| life::cq_began(cq, call.context, detail == 1))
+            _ = slots::take(&CQS, &key, false, |cq| lifecycle::cq_began(cq, call.context, detail == 1))
         }
         Role::DestroyCq | Role::DestroySrq => slots::release(&key, destroyed),
         _ if settings().data_path == 0 => {}
         Role::CreateQp | Role::CreateSrq => {
             let qp = slots::take(&QPS, &key, false, |_| {})?;
             if role == Role::CreateQp {
-                life::qp_began(qp, [object.send_cq, object.recv_cq], object.srq != 0, false);
-                life::qp_granted(qp, view(&call.attributes));
-                each_cq(&|cq| life::qp_joined(Probe::UNTIMED, cq, qp, object));
+                lifecycle::qp_began(qp, [object.send_cq, object.recv_cq], object.srq != 0, false);
+                lifecycle::qp_granted(qp, view(&call.attributes));
+                each_cq(&|cq| lifecycle::qp_joined(Probe::UNTIMED, cq, qp, object));
             }
         }
         Role::DestroyQp => {
-            each_cq(&|cq| life::qp_left(Probe::UNTIMED, cq, object));
+            each_cq(&|cq| lifecycle::qp_left(Probe::UNTIMED, cq, object));
             slots::release(&key, destroyed);
         }
         Role::ModifyQp => {
             let qp = slots::find(&QPS, &key)?;
             qp.first_build_ns.set(0);
-            if life::resets(view(&call.attributes), call.arguments[2]) {
-                life::qp_reset(qp);
+            if lifecycle::resets(view(&call.attributes), call.arguments[2]) {
+                lifecycle::qp_reset(qp);
             }
         }
         _ => {}
@@ -153,9 +153,9 @@ fn update_slots(call: &Call, role: Role, detail: u8, destroyed: u32) -> Option<(
 
 /// Tells the tracer of a queue that we did not see created. `role` says which kind it is.
 #[inline(never)]
-pub fn met(thread: &mut Thread, role: u8, address: u64) {
+pub fn first_use(thread: &mut Thread, role: u8, address: u64) {
     let Some(function) = Function::from_code(role.into()) else { return };
-    let call = &mut thread.aside;
+    let call = &mut thread.notice;
     call.header.code = function.code().into();
     describe(call, function.role, address);
     debug!((), "process {} uses a queue at {:x} that we did not see created", call.header.pid, address);
@@ -165,21 +165,22 @@ pub fn met(thread: &mut Thread, role: u8, address: u64) {
 /// Tells the tracer that a probe was hit at `address`, which it has not listed.
 #[inline(always)]
 pub fn unlisted(thread: &mut Thread, address: u64) {
-    (thread.aside.header.code, thread.aside.address) = (Role::Unlisted.with(0).code().into(), address);
-    send(&mut thread.aside, &mut thread.ticket);
+    (thread.notice.header.code, thread.notice.address) = (Role::Unlisted.with(0).code().into(), address);
+    send(&mut thread.notice, &mut thread.ticket);
 }
 
 /// Tells the tracer that the control call which was entered at `entered_ns` never returned.
 #[inline(always)]
 pub fn abandoned(thread: &mut Thread, entered_ns: u64) {
-    (thread.aside.header.code, thread.aside.entered_ns) = (Role::Abandoned.with(0).code().into(), entered_ns);
-    send(&mut thread.aside, &mut thread.ticket);
+    (thread.notice.header.code, thread.notice.entered_ns) =
+        (Role::Abandoned.with(0).code().into(), entered_ns);
+    send(&mut thread.notice, &mut thread.ticket);
 }
 
 /// A tripwire is hit, at the first instruction of a function. Unless a wrapper made the call, the tracer is told.
 #[inline(always)]
 pub fn tripped(thread: &mut Thread, registers: &pt_regs) {
-    let call = &mut thread.aside;
+    let call = &mut thread.notice;
     // A wrapper passes its own entry in the region's table as a sixth argument.
     let is_from_a_wrapper = |target: &Target| registers.r9.wrapping_sub(target.region) < target.region_bytes;
     if !maps::get(&TARGETS, &call.header.pid).is_some_and(is_from_a_wrapper) {
@@ -207,7 +208,7 @@ fn send(call: &mut Call, ticket: &mut u64) {
     {
         let pointers = &call.pointers;
         let [hash] = Probe::UNTIMED.repeat(words as u64, [start as u64], |index, [hash]| {
-            *hash = (hash.rotate_left(29) ^ within(pointers, index as usize).unwrap_or(&0))
+            *hash = (hash.rotate_left(29) ^ bounded_get(pointers, index as usize).unwrap_or(&0))
                 .wrapping_mul(0x9e37_79b9_7f4a_7c15);
             true
         });

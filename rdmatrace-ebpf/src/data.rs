@@ -167,5 +167,5 @@ fn polled_one(thread: &mut Thread, role: Role, field: u8, result: i32) {
     ) {
         return;
     }
-    extended::settle(Probe::now(), cq);
+    extended::count_cqe(Probe::now(), cq);
 }

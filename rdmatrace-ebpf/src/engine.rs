@@ -53,7 +53,7 @@ extern "C" fn sent_or_failed(cq_and_qp: u64, wr_id: u64, status: u32, vendor_err
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn update_claim(cq: u64, wr_id: u64, owner: u64) -> u64 {
-    claims::update(Probe::UNTIMED, cq, wr_id, owner)
+    wr_id_index::update(Probe::UNTIMED, cq, wr_id, owner)
 }
 
 impl Engine for Probe {

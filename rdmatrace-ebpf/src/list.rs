@@ -4,7 +4,7 @@
 //! what was the list in the thread's last call is copied in one go.
 
 use rdmatrace_common::calls::List;
-use rdmatrace_common::count::{Engine, within};
+use rdmatrace_common::count::{Engine, bounded_get};
 use rdmatrace_common::verbs::{SEND_WR_BYTES, SendWr};
 
 use crate::engine::{Probe, copy};
@@ -28,7 +28,9 @@ pub fn read(list: &List, position: u64, address: u64) -> Option<SendWr> {
     if is_in_array {
         list.len.set(position + 1);
     }
-    match within(&list.requests, position as usize).filter(|_| is_in_array && position < list.copied.get()) {
+    match bounded_get(&list.requests, position as usize)
+        .filter(|_| is_in_array && position < list.copied.get())
+    {
         // SAFETY: a request starts with a `SendWr`, which takes any bytes, and only this thread uses its list.
         Some(copied) => Some(unsafe { copied.as_ptr().cast::<SendWr>().read() }),
         None => Probe::UNTIMED.read(address),

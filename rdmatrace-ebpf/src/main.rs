@@ -147,13 +147,13 @@ fn enter(thread: &mut Thread, registers: &pt_regs) -> Option<Function> {
         return None;
     }
     let stack = registers.rsp + 8 * u64::from(entry.depth);
-    let is_watched = entry.slot == 0 || is_as_foreseen(registers, entry);
+    let is_watched = entry.slot == 0 || is_as_predicted(registers, entry);
     (is_watched && frames::open(thread, function, registers, stack)).then_some(function)
 }
 
 /// Whether the first argument points to the function that was hit, or to another tracer's wrapper in its place.
 #[inline(always)]
-fn is_as_foreseen(registers: &pt_regs, entry: cookie::Entry) -> bool {
+fn is_as_predicted(registers: &pt_regs, entry: cookie::Entry) -> bool {
     const THUNK: u32 = u32::from_le_bytes([THUNK_START[3], THUNK_START[4], THUNK_START[5], THUNK_START[6]]);
     let pointer = Probe::UNTIMED.read::<u64>(registers.rdi + u64::from(entry.slot)).unwrap_or(0);
     pointer + u64::from(entry.offset) == registers.rip || Probe::UNTIMED.read(pointer + 3) == Some(THUNK)
@@ -198,6 +198,10 @@ fn result(registers: &pt_regs, exit: cookie::Exit) -> u64 {
         index => kernel_word(thread::address_of(registers) + 8 * u64::from(index)).unwrap_or(0),
     }
 }
+
+#[unsafe(link_section = "fingerprint")]
+#[unsafe(no_mangle)]
+static FINGERPRINT: [u8; 16] = rdmatrace_common::FINGERPRINT;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

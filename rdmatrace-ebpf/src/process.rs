@@ -7,7 +7,7 @@
 use aya_ebpf::helpers::generated::bpf_probe_read_kernel_str;
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_get_current_task};
 use rdmatrace_common::calls::Header;
-use rdmatrace_common::count::{Engine, within};
+use rdmatrace_common::count::{Engine, bounded_get};
 use rdmatrace_common::functions::{Function, Role};
 
 use crate::engine::{Probe, copy};
@@ -125,7 +125,7 @@ extern "C" fn last_name(path: u64) -> u64 {
     let _ = copy(&raw mut bytes, PATH_BYTES, path) || copy(&raw mut bytes, to_page_end, path);
     let bytes = &bytes;
     let [name, _] = Probe::UNTIMED.repeat(PATH_BYTES as u64, [0, 0], move |index, [name, len]| {
-        match within(bytes, index as usize).copied().unwrap_or(0) {
+        match bounded_get(bytes, index as usize).copied().unwrap_or(0) {
             0 => return false,
             b'/' => (*name, *len) = (0, 0),
             byte if *len < 8 => (*name, *len) = (*name | u64::from(byte) << (8 * *len), *len + 1),

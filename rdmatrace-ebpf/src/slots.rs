@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::{BPF_ANY, BPF_NOEXIST};
 use aya_ebpf::maps::HashMap;
 use rdmatrace_common::calls::{Recent, Thread};
-use rdmatrace_common::count::{Engine, life};
+use rdmatrace_common::count::{Engine, lifecycle};
 use rdmatrace_common::functions::Role;
 use rdmatrace_common::tables::{Cq, Identified, Key, Qp};
 use rdmatrace_common::verbs;
@@ -62,7 +62,7 @@ pub fn release(key: &Key, id: u32) {
 extern "C" fn adopt(address: u64, number: u32, pid: u32, send_cq: u64, recv_cq: u64) -> u32 {
     let busy = maps::get(&TARGETS, &pid).is_none_or(|target| Probe::now().now_ns() < target.quiet_ns);
     let slot = take(&QPS, &Key { address, number, pid }, true, |qp| {
-        life::qp_began(qp, [send_cq, recv_cq], true, busy)
+        lifecycle::qp_began(qp, [send_cq, recv_cq], true, busy)
     });
     slot.map_or(0, |qp| qp.identity.id.get() as u32)
 }
@@ -109,7 +109,7 @@ fn look_up_qp<'a>(thread: &mut Thread, address: u64, srq: bool) -> Option<&'a Qp
     };
     let key = if srq { Key { address, number: Key::SRQ, pid } } else { Key::of_qp(pid, &object) };
     find(&QPS, &key).or_else(|| {
-        control::met(thread, if srq { Role::MetSrq } else { Role::MetQp } as u8, address);
+        control::first_use(thread, if srq { Role::FirstUseSrq } else { Role::FirstUseQp } as u8, address);
         adopt_qp(&key, object.send_cq, object.recv_cq)
     })
 }
@@ -118,7 +118,7 @@ fn look_up_qp<'a>(thread: &mut Thread, address: u64, srq: bool) -> Option<&'a Qp
 #[inline(always)]
 pub fn qp_numbered<'a>(cq: &Cq, qp_num: u32) -> Option<&'a Qp> {
     let key = Key { address: cq.context.get(), number: qp_num, pid: cq.identity.key().pid };
-    find(&QPS, &key).or_else(|| life::may_adopt(cq, qp_num).then(|| adopt_qp(&key, 0, 0))?)
+    find(&QPS, &key).or_else(|| lifecycle::may_adopt(cq, qp_num).then(|| adopt_qp(&key, 0, 0))?)
 }
 
 /// The slot of the `ibv_cq` at `address`.
@@ -127,8 +127,8 @@ pub fn cq_at<'a>(thread: &mut Thread, address: u64) -> Option<&'a Cq> {
     recall(&CQS, thread, 1, address, |thread| {
         let key = Key { address, number: Key::CQ, pid: thread.frame.call.header.pid };
         find(&CQS, &key).or_else(|| {
-            control::met(thread, Role::MetCq as u8, address);
-            take(&CQS, &key, true, |cq| life::cq_began(cq, thread.aside.context, false))
+            control::first_use(thread, Role::FirstUseCq as u8, address);
+            take(&CQS, &key, true, |cq| lifecycle::cq_began(cq, thread.notice.context, false))
         })
     })
 }

@@ -27,7 +27,7 @@ fn make(key: u64) -> Option<*mut Thread> {
     // SAFETY: see above.
     let thread = unsafe { &mut *made? };
     (thread.frame.call.header.pid, thread.frame.call.header.tid) = (pid, tid);
-    (thread.aside.header.pid, thread.aside.header.tid) = (pid, tid);
+    (thread.notice.header.pid, thread.notice.header.tid) = (pid, tid);
     Some(thread)
 }
 

@@ -27,7 +27,7 @@ const CASES: [(&str, Harm); 4] = [
     ("all busy", |_, _| {}),
     ("all fail at once", |activity, _| {
         let first_error = Some(Failure { status: Status(12), successes: 1, ..Failure::default() });
-        activity.trouble = Some(Box::new(Trouble { first_error, ..Trouble::default() }));
+        activity.trouble = Some(Box::new(QpErrors { first_error, ..QpErrors::default() }));
     }),
     ("all stall at once", |activity, _| {
         activity.waiting = Some(Request { posted_ns: ONSET * SECOND_NS, ..Request::default() });
@@ -39,7 +39,7 @@ const CASES: [(&str, Harm); 4] = [
             ..Refusal::default()
         };
         let (first_refusal, last_refusal) = (Some(Refusal { accepted_since: 1, ..refusal }), Some(refusal));
-        activity.trouble = Some(Box::new(Trouble { first_refusal, last_refusal, ..Trouble::default() }));
+        activity.trouble = Some(Box::new(QpErrors { first_refusal, last_refusal, ..QpErrors::default() }));
     }),
 ];
 

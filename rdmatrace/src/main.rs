@@ -3,9 +3,9 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use rdmatrace::cli::Cli;
+use rdmatrace::command::cli::Cli;
+use rdmatrace::human::plain;
 use rdmatrace::os::stream::{Log, stderr};
-use rdmatrace::output::human::plain;
 use rdmatrace::source::launch::NotStarted;
 
 #[tokio::main(flavor = "current_thread")]

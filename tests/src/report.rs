@@ -83,6 +83,13 @@ impl Report {
         self.assert_no_alarm();
     }
 
+    /// Fails the test unless `health` has the gap `id`.
+    #[track_caller]
+    pub fn assert_gap(&self, id: &str) {
+        let health = &self["health"];
+        assert!(list(&health["gaps"]).iter().any(|gap| gap["id"] == id), "no {id} in {health}");
+    }
+
     /// Fails the test if the tracer says that it missed anything.
     #[track_caller]
     pub fn assert_complete(&self) {

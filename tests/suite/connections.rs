@@ -419,7 +419,7 @@ fn without_probes(t: &Test) {
         ["cm_req_tx", "async_errors", "pd_alloc"].map(|name| counter(counters, name)),
         [None, None, Some(1)]
     );
-    assert!(list(&report["health"]["gaps"]).iter().any(|gap| gap["id"] == "kernel-probes"));
+    report.assert_gap("kernel-probes");
 }
 
 fn nothing_stays(t: &Test) {
@@ -442,5 +442,5 @@ fn modules_return(t: &Test) {
     let client = ended(t.spawn(&rping_client(t.port())));
     let report = tracer.interrupt();
     assert_exactly(&report, client, &[(1, NOBODY_LISTENS)]);
-    assert!(list(&report["health"]["gaps"]).iter().any(|gap| gap["id"] == "kernel-events-lost"));
+    report.assert_gap("kernel-events-lost");
 }

@@ -160,5 +160,10 @@ fn check(t: &Test, report: &Report, pid: u32, whose: &str, side: &Side) {
     let over_cqs =
         |name| list(&ia["evds"]).iter().map(|evd| counter(&evd["counters"], name).unwrap()).sum::<u64>();
     assert_eq!(over_cqs("completions"), side.completions, "the completions of {whose}");
-    assert_eq!(over_cqs("polls"), over_cqs("polls_found") + over_cqs("polls_empty"), "the polls of {whose}");
+    // The programs do not say how often they polled, but each poll that found something found at least one.
+    let found = over_cqs("polls_found");
+    assert!(
+        (side.completions.min(1)..=side.completions).contains(&found),
+        "{found} polls of {whose} found something"
+    );
 }

@@ -110,7 +110,7 @@ fn outrun(t: &Test, engine: Engine) {
     if report["health"]["complete"] == true {
         assert_counters("a complete report", &report.only_ia()["totals"], &[("post_write", ROUNDS)]);
     } else {
-        assert!(!list(&report["health"]["gaps"]).is_empty(), "health does not say what was missed");
+        report.assert_gap("hooked-late");
     }
 }
 
@@ -126,9 +126,7 @@ fn shared_cq(t: &Test, engine: Engine) {
         assert_counters("a QP", &ep["counters"], &[("post_write", ROUNDS / QPS)]);
         match counter(&ep["counters"], "send_completions") {
             Some(completions) => assert_eq!(completions, ROUNDS / QPS),
-            None => {
-                assert!(!list(&report["health"]["gaps"]).is_empty(), "health does not say what is unknown")
-            }
+            None => report.assert_gap("completions-unattributed"),
         }
     }
     report.assert_complete();

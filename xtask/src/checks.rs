@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use xshell::{Cmd, Shell, cmd};
 
 use crate::e2e::Selection;
-use crate::embedded::OBJECTS;
+use crate::embedded::{self, OBJECTS};
 use crate::setup::{conda, debian};
 use crate::tally::Tally;
 
@@ -21,6 +21,8 @@ pub fn run(sh: &Shell, long: bool) -> Result<ExitCode> {
         let name = format!("{} is up to date (`cargo xtask ebpf` rebuilds it)", object.file);
         tally.record(&name, object.is_fresh(sh)?);
     }
+    // What is tested is then what the sources say, whatever the committed bytes are.
+    tally.record("the embedded objects build", embedded::rebuild_all(sh).is_ok());
     if !long {
         lint(sh, &mut tally)?;
     }

@@ -1,7 +1,8 @@
 //! The compiled objects that the tracer embeds.
 //!
 //! They are committed, so that `cargo install` needs nothing but stable cargo. Their bytes vary with the
-//! compiler, so freshness is judged by a stamp beside each: a hash of the object and all that went into it.
+//! compiler, so freshness is judged by a stamp beside each: a hash of the object, its sources, and the versions of
+//! its dependencies. The stamp's second line names the compiler, for the record.
 
 use std::path::PathBuf;
 
@@ -102,7 +103,7 @@ impl Object {
         let (objcopy, stripped) = (toolchain::objcopy(sh)?, artifact.with_extension("stripped"));
         cmd!(sh, "{objcopy} --strip-debug {artifact} {stripped}").quiet().run()?;
         sh.write_file(self.path(), sh.read_binary_file(stripped)?)?;
-        Ok(sh.write_file(self.stamp_path(), self.stamp(sh)?)?)
+        Ok(sh.write_file(self.stamp_path(), self.stamp(sh)? + &cmd!(sh, "rustc --version").read()? + "\n")?)
     }
 
     fn path(&self) -> PathBuf {
@@ -120,14 +121,19 @@ impl Object {
         files.sort_unstable();
         let object = self.path();
         let hashes = cmd!(sh, "sha256sum {files...} {object}").read()?;
-        let hash = cmd!(sh, "sha256sum").stdin(hashes + &self.rustflags.join(" ")).read()?;
+        let (package, target) = (self.package, self.target);
+        let tree =
+            cmd!(sh, "cargo tree -p {package} --target {target} --edges no-dev --prefix none").read()?;
+        // What follows a crate's version is its path on this machine, or a remark.
+        let versions: String = tree.lines().flat_map(|line| line.split(' ').take(2)).collect();
+        let hash = cmd!(sh, "sha256sum").stdin(hashes + &self.rustflags.join(" ") + &versions).read()?;
         Ok(hash.replace("  -", "\n"))
     }
 
     /// Whether the committed object was built from the sources as they are.
     pub fn is_fresh(&self, sh: &Shell) -> Result<bool> {
         let exists = sh.path_exists(self.path()) && sh.path_exists(self.stamp_path());
-        Ok(exists && sh.read_file(self.stamp_path())? == self.stamp(sh)?)
+        Ok(exists && sh.read_file(self.stamp_path())?.starts_with(&self.stamp(sh)?))
     }
 }
 

@@ -44,6 +44,30 @@ counters! {
     }
 }
 
+// The counting reaches some counters by their distance from others, so a row in the wrong place must not compile.
+const _: () = {
+    use EpCounter::*;
+    let with_bytes = [
+        (PostSend, PostSendBytes),
+        (PostWrite, PostWriteBytes),
+        (PostWriteImm, PostWriteImmBytes),
+        (PostRead, PostReadBytes),
+        (Recv, RecvBytes),
+        (RecvImm, RecvImmBytes),
+        (RecvRdmaImm, RecvRdmaImmBytes),
+    ];
+    let mut index = 0;
+    while index < with_bytes.len() {
+        let (count, bytes) = with_bytes[index];
+        assert!(bytes as usize == count as usize + 1, "a counter's bytes must be the next row");
+        index += 1;
+    }
+    assert!(PostReadBytes as usize == 7, "the four kinds of request that have bytes must come first");
+    assert!((PostOther as usize) < 16, "an opcode's counter must fit in four bits");
+    assert!((PostSignaled as usize) < PostInline as usize, "a batch has cells only up to PostInline");
+    assert!(Connect as usize == Flushes as usize + 1, "a slot has cells only up to Flushes");
+};
+
 counters! {
     /// The counters of a shared receive queue.
     SrqCounter in Srq {

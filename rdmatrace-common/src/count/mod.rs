@@ -3,15 +3,15 @@
 //! For BPF's sake every function is inlined, nothing can panic, and every loop goes through [`Engine::repeat`].
 //! An `Option` of a number is not kept across a branch: the verifier refuses the undefined half of its `None`.
 
-pub mod claims;
+pub mod batch;
 pub mod extended;
-pub mod life;
+pub mod lifecycle;
 pub mod poll;
 pub mod post;
 mod ring;
-pub mod tally;
 #[cfg(test)]
 mod tests;
+pub mod wr_id_index;
 
 pub use ring::{is_written, piece_of};
 use zerocopy::FromBytes;
@@ -74,7 +74,7 @@ pub trait Engine: Copy {
 
     /// Does `work` that is rare, and that an engine may want to keep out of the usual path's registers.
     #[inline(always)]
-    fn aside<T>(self, work: impl FnOnce() -> T) -> T {
+    fn cold<T>(self, work: impl FnOnce() -> T) -> T {
         work()
     }
 
@@ -100,10 +100,10 @@ pub trait Engine: Copy {
         poll::sent_or_failed(self, cq, qp, wr_id, status, vendor_error)
     }
 
-    /// Calls [`claims::update`], likewise.
+    /// Calls [`wr_id_index::update`], likewise.
     #[inline(always)]
     fn update_claim(self, cq: u64, wr_id: u64, owner: u64) -> u64 {
-        claims::update(self, cq, wr_id, owner)
+        wr_id_index::update(self, cq, wr_id, owner)
     }
 
     /// Makes `word` at least `value`. Of three racing threads, one may fail to.
@@ -132,6 +132,6 @@ pub fn obscured(value: u64) -> u64 {
 /// The compiler would drop a check that it can prove, though the verifier cannot follow the proof, or work out the
 /// address before the check; and the verifier would go through all that follows once for each value of the index.
 #[inline(always)]
-pub fn within<const N: usize, T>(items: &[T; N], index: usize) -> Option<&T> {
+pub fn bounded_get<const N: usize, T>(items: &[T; N], index: usize) -> Option<&T> {
     (index < N).then(|| &items[(obscured(index as u64) as usize).min(N - 1)])
 }

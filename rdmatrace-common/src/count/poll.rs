@@ -3,10 +3,10 @@
 use core::hint::cold_path;
 
 use super::ring::{Retired, Ring, signaled};
-use super::{Engine, life, within};
+use super::{Engine, bounded_get, lifecycle};
 use crate::buckets::LATENCY;
 use crate::catalogue::{EpCounter, EvdCounter};
-use crate::request::{Kept, Shape};
+use crate::request::{WrBits, WrSlot};
 use crate::tables::{Cq, Qp, cell, matching, signaling};
 use crate::verbs::{self, Wc, opcode};
 
@@ -36,7 +36,7 @@ pub fn polled<E: Engine>(engine: E, cq: &Cq, array: u64, result: i32) {
         *read += 1;
         count_status(engine, cq, wc.status);
         let Some(qp) = engine.qp_numbered(cq, wc.qp_num) else {
-            life::met_stranger(cq);
+            lifecycle::met_stranger(cq);
             return true;
         };
         // A program that polls this way needs no claims.
@@ -78,7 +78,7 @@ pub(super) fn received<E: Engine>(engine: E, qp: &Qp, opcode: u32, flags: u32, b
     };
     // In the catalogue, the bytes of each of these follow it.
     if let (Some(count), Some(total)) =
-        (within(&qp.cells, cell::of(counter)), within(&qp.cells, cell::of(counter) + 1))
+        (bounded_get(&qp.cells, cell::of(counter)), bounded_get(&qp.cells, cell::of(counter) + 1))
     {
         engine.add(count, 1);
         engine.add(total, bytes.into());
@@ -98,11 +98,11 @@ pub fn sent_or_failed<E: Engine>(
     vendor_error: u64,
 ) -> bool {
     if status != 0 {
-        return engine.aside(move || failed(engine, cq, qp, [wr_id, status.into(), vendor_error]));
+        return engine.cold(move || failed(engine, cq, qp, [wr_id, status.into(), vendor_error]));
     }
     match (qp.matching.get() == matching::SURE).then(|| Ring::of(engine, qp).retire_next(wr_id)).flatten() {
         Some(retired) => time(engine, qp, retired),
-        None => engine.aside(move || sent_out_of_turn(engine, qp, wr_id)),
+        None => engine.cold(move || sent_out_of_turn(engine, qp, wr_id)),
     }
     engine.add(qp.cell(EpCounter::SendCompletions), 1);
     false
@@ -138,13 +138,13 @@ fn sent_out_of_turn<E: Engine>(engine: E, qp: &Qp, wr_id: u64) {
 #[inline(always)]
 fn time<E: Engine>(engine: E, qp: &Qp, Retired { stamp_ns, shape, run_ns }: Retired) {
     match stamp_ns & 1 {
-        0 => engine.aside(move || record_all(engine, qp, shape, stamp_ns, run_ns)),
+        0 => engine.cold(move || record_all(engine, qp, shape, stamp_ns, run_ns)),
         _ => qp.sampled.set(1),
     }
 }
 
 #[inline(always)]
-fn record_all<E: Engine>(engine: E, qp: &Qp, shape: Shape, posted_ns: u64, run_ns: u64) {
+fn record_all<E: Engine>(engine: E, qp: &Qp, shape: WrBits, posted_ns: u64, run_ns: u64) {
     let kind = match shape.opcode() {
         opcode::SEND | opcode::SEND_IMM | opcode::SEND_INV => 0,
         opcode::WRITE | opcode::WRITE_IMM => 1,
@@ -161,7 +161,7 @@ fn record_all<E: Engine>(engine: E, qp: &Qp, shape: Shape, posted_ns: u64, run_n
 
 #[inline(always)]
 fn record<E: Engine>(engine: E, qp: &Qp, kind: usize, start_ns: u64, now_ns: u64) {
-    let Some(timing) = within(&qp.timings, kind) else { return };
+    let Some(timing) = bounded_get(&qp.timings, kind) else { return };
     let took_ns = now_ns.saturating_sub(start_ns);
     engine.add(&timing.total_ns, took_ns);
     engine.raise(&timing.least_ns, !took_ns);
@@ -171,7 +171,7 @@ fn record<E: Engine>(engine: E, qp: &Qp, kind: usize, start_ns: u64, now_ns: u64
     }
     timing.last_ns.set(now_ns);
     let bucket = LATENCY.index(took_ns);
-    if let Some(pair) = within(&timing.buckets, bucket / 2) {
+    if let Some(pair) = bounded_get(&timing.buckets, bucket / 2) {
         engine.add(pair, 1 << (bucket % 2 * 32));
     }
 }
@@ -184,17 +184,17 @@ fn failed<E: Engine>(engine: E, cq: &Cq, qp: &Qp, [wr_id, status, vendor_error]:
         false => (qp.cell(EpCounter::CompletionErrors), &qp.failures[0]),
     };
     engine.add_shared(counter, 1);
-    if let Some(pair) = within(&qp.statuses, status as usize / 2) {
+    if let Some(pair) = bounded_get(&qp.statuses, status as usize / 2) {
         engine.add_shared(pair, 1 << (status % 2 * 32));
     }
     let (is_first, ring) = (engine.replace_shared(&failure.status, 0, status), Ring::of(engine, qp));
-    let describe = |request: &Kept, seq: u64| {
+    let describe = |request: &WrSlot, seq: u64| {
         if is_first {
             failure.request.set(&request.get());
             // An unsignaled request may have succeeded in silence, and the next with its wr_id have failed.
             let twin = seq + 1 < qp.head.get()
                 && ring.written(seq + 1).is_some_and(|(next, _)| next.wr_id.get() == wr_id);
-            let silent = !Shape(request.shape.get()).has(signaled(qp));
+            let silent = !WrBits(request.shape.get()).has(signaled(qp));
             failure.ambiguous.set(((twin && silent) || qp.matching.get() != matching::SURE).into());
         }
     };

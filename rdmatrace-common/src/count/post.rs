@@ -5,12 +5,12 @@
 use core::hint::cold_path;
 
 use super::Engine;
-use super::claims::{self, Owner};
+use super::batch::Batch;
 use super::ring::{Ring, signaled};
-use super::tally::Batch;
+use super::wr_id_index::{self, Owner};
 use crate::catalogue::EpCounter::*;
 use crate::functions::Role;
-use crate::request::{Request, Shape};
+use crate::request::{Request, WrBits};
 use crate::tables::{Qp, Refusal, cell, matching, signaling};
 use crate::verbs::{self, RecvWr, SendWr, Sge, opcode};
 
@@ -71,12 +71,12 @@ fn read_send<E: Engine>(engine: E, qp: &Qp, wr: &SendWr, address: u64, stamp_ns:
         address: 0,
         remote_address: wr.remote_addr,
         keys: u64::from(wr.rkey) << 32,
-        shape: Shape::new(wr.opcode as u8, wr.send_flags),
+        shape: WrBits::new(wr.opcode as u8, wr.send_flags),
     };
     if wr.opcode > opcode::READ.into() {
         cold_path();
         let code = wr.opcode.min(opcode::ATOMIC_WRITE as u32 + 1) as u8;
-        request.shape = Shape::new(code, wr.send_flags);
+        request.shape = WrBits::new(code, wr.send_flags);
         if matches!(code, opcode::CMP_SWAP | opcode::FETCH_ADD) {
             request.keys = u64::from(engine.read::<u32>(address + verbs::ATOMIC_RKEY).unwrap_or(0)) << 32;
         } else if !matches!(code, opcode::SEND_INV | opcode::TSO) {
@@ -88,12 +88,12 @@ fn read_send<E: Engine>(engine: E, qp: &Qp, wr: &SendWr, address: u64, stamp_ns:
     (request, whole)
 }
 
-/// Puts `request` in the ring, claims its completion on the CQ `claims` unless that is zero, and returns its number.
+/// Puts `request` in the ring, claims its completion on the CQ `wr_id_index` unless that is zero, and returns its number.
 #[inline(always)]
 fn remember<E: Engine>(engine: E, qp: &Qp, ring: Ring<E>, claims: u64, request: &Request) -> u64 {
     if claims != 0 && request.shape.has(signaled(qp)) {
         cold_path();
-        claims::stake(engine, claims, request.wr_id, Owner { qp: qp.identity.id.get(), receive: false });
+        wr_id_index::stake(engine, claims, request.wr_id, Owner { qp: qp.identity.id.get(), receive: false });
     }
     ring.push(request)
 }
@@ -151,7 +151,7 @@ pub fn offer_bind<E: Engine>(engine: E, qp: &Qp, batch: &Batch, bind: u64) {
     batch.clear();
     batch.suspect.set(&Request::default());
     let Some(bind) = engine.read::<verbs::MwBind>(bind) else { return batch.add(cell::UNREAD, 1) };
-    let shape = Shape::new(opcode::BIND_MW, bind.send_flags);
+    let shape = WrBits::new(opcode::BIND_MW, bind.send_flags);
     let request = Request { wr_id: bind.wr_id, stamp_ns: engine.stamp_ns(qp), shape, ..Request::default() };
     batch.suspect(&request);
     offer(engine, qp, batch, &request);
@@ -176,7 +176,7 @@ fn withdraw<E: Engine>(engine: E, qp: &Qp, batch: &Batch, accepted: u64) {
             if let Some((kept, shape)) = ring.written(first.wrapping_add(step))
                 && shape.has(signaled(qp))
             {
-                claims::take(engine, cq, kept.wr_id.get());
+                wr_id_index::take(engine, cq, kept.wr_id.get());
             }
             true
         });
@@ -272,7 +272,7 @@ pub fn build<E: Engine>(engine: E, qp: &Qp, address: u64, code: u8, rkey: u32, r
     let Some(set) = engine.read::<verbs::QpExRequest>(address + verbs::QP_EX_REQUEST) else {
         return qp.staged.add(cell::UNREAD, 1);
     };
-    let shape = Shape::new(code, set.wr_flags & verbs::SEND_SIGNALED);
+    let shape = WrBits::new(code, set.wr_flags & verbs::SEND_SIGNALED);
     qp.open.set(&Request {
         wr_id: set.wr_id,
         remote_address,
@@ -291,7 +291,7 @@ pub fn set_data<E: Engine>(engine: E, qp: &Qp, (role, detail): (u8, u8), [second
     }
     let inline = role == Role::WrSetInline as u8 || detail == 1;
     let mut request = Request {
-        shape: Shape(qp.open.shape.get() | if inline { Shape::INLINE } else { 0 }),
+        shape: WrBits(qp.open.shape.get() | if inline { WrBits::INLINE } else { 0 }),
         ..Request::default()
     };
     if role == Role::WrSetSge as u8 {
@@ -343,7 +343,7 @@ pub fn receives<E: Engine>(engine: E, qp: &Qp, list: u64, bad: u64, errno: i32) 
         engine.raise(&qp.recv_greatest, request.shape.bytes());
         let cq = qp.recv_claims.get();
         if cq != 0 {
-            claims::stake(engine, cq, wr.wr_id, Owner { qp: qp.identity.id.get(), receive: true });
+            wr_id_index::stake(engine, cq, wr.wr_id, Owner { qp: qp.identity.id.get(), receive: true });
         }
         (*address, *count, *bytes) = (wr.next, *count + 1, *bytes + request.shape.bytes());
         *address != stop
@@ -357,7 +357,7 @@ pub fn receives<E: Engine>(engine: E, qp: &Qp, list: u64, bad: u64, errno: i32) 
     if errno != 0 {
         // Its SGEs stay unread: the provider has not vouched for them.
         let (wr_id, sges) = engine.read::<RecvWr>(stop).map_or((0, 0), |wr| (wr.wr_id, wr.num_sge));
-        let shape = Shape::new(opcode::RECV, 0).with_data(0, sges.into());
+        let shape = WrBits::new(opcode::RECV, 0).with_data(0, sges.into());
         let request = Request { wr_id, stamp_ns: engine.now_ns(), shape, ..Request::default() };
         refuse(engine, qp, &request, errno, [qp.recv_depth(), 1, qp.cell(PostRecv).get()]);
     }

@@ -5,23 +5,23 @@
 use core::hint::cold_path;
 
 use super::{Engine, obscured};
-use crate::request::{Kept, Request, Shape};
+use crate::request::{Request, WrBits, WrSlot};
 use crate::tables::{CHUNK_REQUESTS, Chunk, MAX_RING, Qp, RING_BUDGET, matching, signaling};
 
 /// The ring of a QP whose limit is unknown.
 const DEFAULT_RING: u64 = 1024;
 const NONE: u64 = u64::MAX;
-const MARK: u64 = Shape::LAP | Shape::PRESENT;
+const MARK: u64 = WrBits::LAP | WrBits::PRESENT;
 
 /// The bits of a request's shape which say that it is there, and has the sequence number `seq`.
 #[inline(always)]
 fn mark(seq: u64) -> u64 {
-    (seq / CHUNK_REQUESTS) << 52 | Shape::PRESENT
+    (seq / CHUNK_REQUESTS) << 52 | WrBits::PRESENT
 }
 
 /// Whether a place that holds `shape` has the request `seq`, rather than one of an earlier lap.
 #[inline(always)]
-pub fn is_written(shape: Shape, seq: u64) -> bool {
+pub fn is_written(shape: WrBits, seq: u64) -> bool {
     shape.0 & MARK == mark(seq)
 }
 
@@ -40,7 +40,7 @@ fn capacity(qp: &Qp) -> u64 {
 /// The bits of which a request to `qp` has one if it gets a completion when it succeeds.
 #[inline(always)]
 pub(super) fn signaled(qp: &Qp) -> u64 {
-    if qp.signaling.get() == signaling::ALL { Shape::PRESENT } else { Shape::SIGNALED }
+    if qp.signaling.get() == signaling::ALL { WrBits::PRESENT } else { WrBits::SIGNALED }
 }
 
 /// One QP's ring, with a stretch of it at hand. Finding the rest takes a look-up for each request.
@@ -58,7 +58,7 @@ pub(super) struct Ring<'a, E> {
 pub(super) struct Retired {
     /// Of that request, whose place may be filled again at once.
     pub stamp_ns: u64,
-    pub shape: Shape,
+    pub shape: WrBits,
     /// If it is timed, the stamp of the first of the unsignaled requests just before it; else zero.
     pub run_ns: u64,
 }
@@ -110,7 +110,7 @@ impl<'a, E: Engine> Ring<'a, E> {
 
     /// The place of request `seq`, and its [`mark`]. If it is to be filled, it must be free, and gets memory.
     #[inline(always)]
-    fn place(self, seq: u64, to_fill: bool) -> Option<(&'a Kept, u64)> {
+    fn place(self, seq: u64, to_fill: bool) -> Option<(&'a WrSlot, u64)> {
         if seq.wrapping_sub(self.start) < self.near_len {
             return Some((self.near?.place(obscured(seq)), mark(self.start)));
         }
@@ -124,10 +124,10 @@ impl<'a, E: Engine> Ring<'a, E> {
 
     /// The request `seq`, unless the thread that took that number has not written it yet.
     #[inline(always)]
-    pub fn written(self, seq: u64) -> Option<(&'a Kept, Shape)> {
+    pub fn written(self, seq: u64) -> Option<(&'a WrSlot, WrBits)> {
         let (kept, mark) = self.place(seq, false)?;
         let shape = kept.shape.get();
-        (shape & MARK == mark).then_some((kept, Shape(shape)))
+        (shape & MARK == mark).then_some((kept, WrBits(shape)))
     }
 
     /// Appends `request`, and returns its sequence number.
@@ -135,7 +135,7 @@ impl<'a, E: Engine> Ring<'a, E> {
     pub fn push(self, request: &Request) -> u64 {
         let seq = self.engine.add(&self.qp.head, 1);
         match self.place(seq, true) {
-            Some((kept, mark)) => kept.set(&Request { shape: Shape(request.shape.0 | mark), ..*request }),
+            Some((kept, mark)) => kept.set(&Request { shape: WrBits(request.shape.0 | mark), ..*request }),
             None => self.qp.matching.set(matching::LOST),
         }
         seq
@@ -185,9 +185,9 @@ impl<'a, E: Engine> Ring<'a, E> {
         let kept = near.place(obscured(found));
         let (shape, stamp_ns) = (kept.shape.get(), kept.stamp_ns.get());
         let fits =
-            found - start < len && shape & (MARK | Shape::DONE) == mark(start) && kept.wr_id.get() == wr_id;
-        (fits && engine.replace(&kept.shape, shape, shape | Shape::DONE))
-            .then(|| self.advance(found, start, Shape(shape), stamp_ns))
+            found - start < len && shape & (MARK | WrBits::DONE) == mark(start) && kept.wr_id.get() == wr_id;
+        (fits && engine.replace(&kept.shape, shape, shape | WrBits::DONE))
+            .then(|| self.advance(found, start, WrBits(shape), stamp_ns))
     }
 
     /// Marks the oldest request that `wr_id` can be the completion of as done, and retires what that allows.
@@ -201,10 +201,10 @@ impl<'a, E: Engine> Ring<'a, E> {
         wr_id: u64,
         failed: bool,
         may_learn: bool,
-        inspect: impl FnOnce(&Kept, u64),
+        inspect: impl FnOnce(&WrSlot, u64),
     ) -> Option<Retired> {
         let (Self { engine, qp, start: tail, .. }, signaled) = (self, signaled(self.qp));
-        let candidate = if failed { Shape::PRESENT } else { signaled };
+        let candidate = if failed { WrBits::PRESENT } else { signaled };
         // `run` is the first of the unsignaled requests since the last signaled one.
         let [mut found, mut run] =
             engine.repeat(self.outstanding(), [NONE, tail], move |step, [found, run]| {
@@ -216,9 +216,9 @@ impl<'a, E: Engine> Ring<'a, E> {
                 if !shape.has(candidate) {
                     return true;
                 }
-                if !shape.has(Shape::DONE)
+                if !shape.has(WrBits::DONE)
                     && kept.wr_id.get() == wr_id
-                    && engine.replace(&kept.shape, shape.0, shape.0 | Shape::DONE)
+                    && engine.replace(&kept.shape, shape.0, shape.0 | WrBits::DONE)
                 {
                     *found = seq;
                     return false;
@@ -244,7 +244,7 @@ impl<'a, E: Engine> Ring<'a, E> {
 
     /// Moves the tail as far as it can go, now that the request `found` and the unsignaled ones from `run` on are done.
     #[inline(always)]
-    fn advance(self, found: u64, run: u64, shape: Shape, stamp_ns: u64) -> Retired {
+    fn advance(self, found: u64, run: u64, shape: WrBits, stamp_ns: u64) -> Retired {
         let Self { engine, qp, start: tail, .. } = self;
         let run_ns = match run != found && stamp_ns & 1 == 0 {
             true => self.written(run).map_or(0, |(first, _)| first.stamp_ns.get()),
@@ -254,7 +254,7 @@ impl<'a, E: Engine> Ring<'a, E> {
             qp.disordered.set(1);
         }
         let tail = if qp.disordered.is_set() {
-            engine.aside(move || Self::of(engine, qp).end_of_done()).max(if run == tail {
+            engine.cold(move || Self::of(engine, qp).end_of_done()).max(if run == tail {
                 found + 1
             } else {
                 0
@@ -275,7 +275,8 @@ impl<'a, E: Engine> Ring<'a, E> {
     #[inline(always)]
     pub fn holds(self, wr_id: u64) -> bool {
         let [found] = self.engine.repeat(self.outstanding(), [0], move |step, [found]| {
-            let fits = |(kept, shape): (&Kept, Shape)| !shape.has(Shape::DONE) && kept.wr_id.get() == wr_id;
+            let fits =
+                |(kept, shape): (&WrSlot, WrBits)| !shape.has(WrBits::DONE) && kept.wr_id.get() == wr_id;
             *found = self.written(self.start + step).is_some_and(fits).into();
             *found == 0
         });
@@ -287,10 +288,10 @@ impl<'a, E: Engine> Ring<'a, E> {
     fn end_of_done(self) -> u64 {
         let [end] = self.engine.repeat(self.outstanding(), [self.start], move |step, [end]| {
             let Some((_, shape)) = self.written(self.start + step) else { return false };
-            if shape.has(Shape::DONE) {
+            if shape.has(WrBits::DONE) {
                 *end = self.start + step + 1;
             }
-            shape.has(Shape::DONE) || !shape.has(signaled(self.qp))
+            shape.has(WrBits::DONE) || !shape.has(signaled(self.qp))
         });
         end
     }

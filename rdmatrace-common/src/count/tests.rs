@@ -11,7 +11,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use zerocopy::{FromBytes, FromZeros};
 
-use super::tally::Batch;
+use super::batch::Batch;
 use super::*;
 use crate::catalogue::EpCounter::{self, *};
 use crate::catalogue::EvdCounter;
@@ -99,12 +99,12 @@ impl World {
         let world: &Self = Box::leak(unsafe { Box::new_zeroed().assume_init() });
         world.now_ns.set(2);
         world.cq.identity.begin(9, Key { address: 1, number: Key::CQ, pid: 0 }, late);
-        life::cq_began(&world.cq, 0, true);
+        lifecycle::cq_began(&world.cq, 0, true);
         for (qp_num, qp) in (0..).zip(&world.qps) {
             let object = verbs::Qp { send_cq: 1, recv_cq: 1, qp_num, ..FromZeros::new_zeroed() };
             qp.identity.begin(u64::from(qp_num) + 1, Key::of_qp(0, &object), late);
-            life::qp_began(qp, [1, 1], late, late);
-            life::qp_joined(world, &world.cq, qp, &object);
+            lifecycle::qp_began(qp, [1, 1], late, late);
+            lifecycle::qp_joined(world, &world.cq, qp, &object);
         }
         world
     }
@@ -165,7 +165,7 @@ impl World {
     fn start_poll(&'static self, wr_id: u64) {
         let completion = verbs::CqExCompletion { comp_mask: 0, status: 0, wr_id };
         extended::polled(self, &self.cq, address(&completion) - verbs::CQ_EX_COMPLETION, true, 0);
-        extended::settle(self, &self.cq);
+        extended::count_cqe(self, &self.cq);
     }
 
     fn counts(&self, counter: EpCounter) -> [u64; 2] {
@@ -297,9 +297,9 @@ fn after_start_poll_a_completion_goes_to_a_qp_only_where_that_is_certain() {
     world.start_poll(7);
     assert_eq!(world.counts(SendCompletions), [1, 1]);
     world.start_poll(9);
-    assert_eq!((world.counts(SendCompletions), world.cq.present.stage.get()), ([1, 1], stage::STRAY));
+    assert_eq!((world.counts(SendCompletions), world.cq.current_cqe.stage.get()), ([1, 1], stage::STRAY));
     extended::learn(&world.cq, Field::QpNum as usize, 1);
-    extended::settle(world, &world.cq);
+    extended::count_cqe(world, &world.cq);
     assert_eq!(
         (world.counts(SendCompletions), world.cq.cells[EvdCounter::Completions as usize].get()),
         ([1, 2], 3)
@@ -322,7 +322,7 @@ fn a_cq_for_receives_alone_has_receives_whatever_their_opcode() {
     world.start_poll(7);
     extended::learn(&world.cq, Field::Opcode as usize, 0);
     extended::learn(&world.cq, Field::QpNum as usize, 0);
-    extended::settle(world, &world.cq);
+    extended::count_cqe(world, &world.cq);
     assert_eq!((world.counts(SendCompletions), world.counts(RecvCompletions)), ([0, 0], [1, 0]));
 }
 
@@ -331,7 +331,7 @@ fn a_completion_of_an_unknown_qp_is_a_stray_unless_one_was_destroyed() {
     for is_destroyed in [false, true] {
         let world = World::new(false);
         if is_destroyed {
-            life::qp_left(world, &world.cq, &FromZeros::new_zeroed());
+            lifecycle::qp_left(world, &world.cq, &FromZeros::new_zeroed());
         }
         world.poll(77, 0, 0);
         assert_eq!(world.cq.strays.is_set(), !is_destroyed);
@@ -341,7 +341,7 @@ fn a_completion_of_an_unknown_qp_is_a_stray_unless_one_was_destroyed() {
 #[test]
 fn a_completion_that_nobody_claimed_does_not_go_to_the_only_qp() {
     let world = World::new(false);
-    life::qp_left(world, &world.cq, &verbs::Qp { qp_num: 1, ..FromZeros::new_zeroed() });
+    lifecycle::qp_left(world, &world.cq, &verbs::Qp { qp_num: 1, ..FromZeros::new_zeroed() });
     world.start_poll(7);
-    assert_eq!((world.counts(SendCompletions), world.cq.present.stage.get()), ([0, 0], stage::STRAY));
+    assert_eq!((world.counts(SendCompletions), world.cq.current_cqe.stage.get()), ([0, 0], stage::STRAY));
 }

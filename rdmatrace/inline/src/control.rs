@@ -4,7 +4,7 @@
 //! with no word from the tracer. The control calls themselves are counted by the probes.
 
 use rdmatrace_common::calls::AFTER_WRAPPED_CALL;
-use rdmatrace_common::count::life;
+use rdmatrace_common::count::lifecycle;
 use rdmatrace_common::functions::{CQ_EX, Field, Function, Pointers, QP_EX, Role};
 use rdmatrace_common::inline::{CqSlot, Entry, QpSlot, Site, is_thunk_of};
 use rdmatrace_common::tables::Key;
@@ -38,15 +38,15 @@ pub extern "C" fn call(first: u64, second: u64, third: u64, d: u64, e: u64, entr
         (Role::CreateQp, _) => {
             if let Some(slot) = begin_qp(&read(result)) {
                 let attr: verbs::QpInitAttr = read(second);
-                life::qp_granted(&slot.qp, &attr);
+                lifecycle::qp_granted(&slot.qp, &attr);
                 slot.qp.max_sges.set(attr.cap.max_send_sge.max(1).into());
             }
         }
         (Role::ModifyQp, Some(before)) => {
             // A vendor's own call creates a QP unseen, but none can be used before it leaves RESET.
             let slot = qp_slot.or_else(|| (before.state == verbs::QPS_RESET).then(|| begin_qp(&before))?);
-            if let Some(slot) = slot.filter(|_| life::resets(&read(second), third)) {
-                life::qp_reset(&slot.qp);
+            if let Some(slot) = slot.filter(|_| lifecycle::resets(&read(second), third)) {
+                lifecycle::qp_reset(&slot.qp);
             }
             wrap(first, QP_EX, false);
             wrap(before.send_cq, CQ_EX, false);
@@ -54,7 +54,7 @@ pub extern "C" fn call(first: u64, second: u64, third: u64, d: u64, e: u64, entr
         }
         (Role::DestroyCq, _) => cq_slot.into_iter().for_each(|slot| table().release(slot)),
         (Role::DestroyQp | Role::DestroySrq, _) => {
-            qp.iter().for_each(|qp| each_cq(qp, |slot| life::qp_left(Inside::<false>, &slot.cq, qp)));
+            qp.iter().for_each(|qp| each_cq(qp, |slot| lifecycle::qp_left(Inside::<false>, &slot.cq, qp)));
             qp_slot.into_iter().for_each(|slot| table().release(slot));
         }
         _ => {}
@@ -83,7 +83,7 @@ fn each_cq(qp: &verbs::Qp, visit: impl Fn(&CqSlot)) {
 
 fn begin_qp(qp: &verbs::Qp) -> Option<&'static QpSlot> {
     let slot = slots::take_qp(Key::of_qp(0, qp), false, [qp.send_cq, qp.recv_cq], qp.srq != 0)?;
-    each_cq(qp, |cq| life::qp_joined(Inside::<false>, &cq.cq, &slot.qp, qp));
+    each_cq(qp, |cq| lifecycle::qp_joined(Inside::<false>, &cq.cq, &slot.qp, qp));
     Some(slot)
 }
 

@@ -3,8 +3,8 @@
 use core::mem::MaybeUninit;
 
 use rdmatrace_common::catalogue::EvdCounter;
+use rdmatrace_common::count::batch::Batch;
 use rdmatrace_common::count::post;
-use rdmatrace_common::count::tally::Batch;
 use rdmatrace_common::count::{Engine, extended, poll};
 use rdmatrace_common::functions::{Field, Role};
 use rdmatrace_common::inline::{Entry, Site};
@@ -83,7 +83,7 @@ pub extern "C" fn poll_one<const FIRST: bool>(
     let (result, cq) = (original(entry)(address, b, c, d, e), &slot.cq);
     counting!(&slot.poller, |engine| if extended::polled(engine, cq, address, FIRST, result as i32) {
         ask(address, cq, Field::QpNum);
-        if cq.present.status.is_set() {
+        if cq.current_cqe.status.is_set() {
             ask(address, cq, Field::VendorError);
         } else if !table().lasting.garbled_opcodes.is_set()
             && verbs::is_receive(ask(address, cq, Field::Opcode))
@@ -91,7 +91,7 @@ pub extern "C" fn poll_one<const FIRST: bool>(
             ask(address, cq, Field::ByteLen);
             ask(address, cq, Field::Flags);
         }
-        extended::settle(engine, cq);
+        extended::count_cqe(engine, cq);
     });
     result
 }

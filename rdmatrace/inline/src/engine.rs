@@ -169,14 +169,14 @@ impl<const ALONE: bool> Engine for Inside<ALONE> {
     }
 
     #[inline(always)]
-    fn aside<T>(self, work: impl FnOnce() -> T) -> T {
+    fn cold<T>(self, work: impl FnOnce() -> T) -> T {
         core::hint::cold_path();
         apart(work)
     }
 
     #[inline(always)]
     fn update_claim(self, cq: u64, wr_id: u64, owner: u64) -> u64 {
-        apart(move || claims::update(self, cq, wr_id, owner))
+        apart(move || wr_id_index::update(self, cq, wr_id, owner))
     }
 
     #[inline(always)]

@@ -19,6 +19,9 @@ use rdmatrace_common::verbs;
 /// Every wrapper, and every function that one wraps: on x86-64 it does no harm to pass more arguments than are taken.
 type Wrapper = extern "C" fn(u64, u64, u64, u64, u64, &Entry) -> u64;
 
+#[unsafe(no_mangle)]
+static FINGERPRINT: [u8; 16] = rdmatrace_common::FINGERPRINT;
+
 /// The address of the region.
 #[inline(always)]
 fn base() -> u64 {

@@ -1,6 +1,6 @@
 //! Finds the slot of a queue, and gives one to a queue that is first seen in use.
 
-use rdmatrace_common::count::life;
+use rdmatrace_common::count::lifecycle;
 use rdmatrace_common::inline::{CqSlot, QpSlot, syscall};
 use rdmatrace_common::tables::{Cq, Key};
 use rdmatrace_common::verbs;
@@ -21,7 +21,7 @@ pub fn key(kind: u32, address: u64) -> Key {
 pub fn take_qp(key: Key, late: bool, cqs: [u64; 2], has_srq: bool) -> Option<&'static QpSlot> {
     let now_ns = now_ns();
     table().take(key, late, now_ns, |slot: &QpSlot| {
-        life::qp_began(&slot.qp, cqs, late || has_srq, late && now_ns < table().quiet_ns.get());
+        lifecycle::qp_began(&slot.qp, cqs, late || has_srq, late && now_ns < table().quiet_ns.get());
         slot.qp.max_sges.set(USUAL_MAX_SGES);
     })
 }
@@ -52,7 +52,7 @@ pub fn qp_numbered(cq: &Cq, qp_num: u32) -> Option<&'static QpSlot> {
     let context = cq.context.get();
     table()
         .find(key(qp_num, context))
-        .or_else(|| life::may_adopt(cq, qp_num).then(|| adopt_qp(context, qp_num, 0, 0))?)
+        .or_else(|| lifecycle::may_adopt(cq, qp_num).then(|| adopt_qp(context, qp_num, 0, 0))?)
 }
 
 /// Gives a slot to the `ibv_cq` at `address`.
@@ -61,7 +61,7 @@ pub fn qp_numbered(cq: &Cq, qp_num: u32) -> Option<&'static QpSlot> {
 pub fn take_cq(address: u64, late: bool, needs_claims: bool) -> Option<&'static CqSlot> {
     let needs_claims = needs_claims && syscall::make_writable(&table().claims.0);
     table().take(key(Key::CQ, address), late, now_ns(), |slot: &CqSlot| {
-        life::cq_began(&slot.cq, read(address), needs_claims)
+        lifecycle::cq_began(&slot.cq, read(address), needs_claims)
     })
 }
 

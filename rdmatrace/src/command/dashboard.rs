@@ -8,9 +8,9 @@ use std::{env, mem};
 
 use anyhow::Result;
 
+use super::cli::LiveArgs;
 use super::live::{Ending, Run, Step, failure_status, write_json};
 use super::transcript::Transcript;
-use crate::cli::LiveArgs;
 use crate::model::Report;
 use crate::os::private_file;
 use crate::os::stream::stdout;

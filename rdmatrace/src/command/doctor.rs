@@ -8,15 +8,15 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 
 use crate::analysis::findings::{MEMLOCK_REMEDY, bypass_remedy, obstacle};
-use crate::model::{Engine, Port, Surroundings};
+use crate::human;
+use crate::model::{Engine, Port, ProcessEnv};
 use crate::output::checkup::{Checkup, Verdict::*};
-use crate::output::human;
 use crate::source::draft::Draft;
 use crate::source::netlink::{Dump, Dumper, Owner};
 use crate::source::ports::{self, gids};
 use crate::source::targets::{Scope, Targets};
-use crate::source::verbs::inspect::{self, Inspection};
-use crate::source::{kernel, surroundings};
+use crate::source::tracer::inspect::{self, Inspection};
+use crate::source::{kernel, process_env};
 
 /// A memlock limit below this is too small for most RDMA programs.
 const AMPLE_MEMLOCK_BYTES: u64 = 1 << 30;
@@ -50,9 +50,9 @@ pub fn run(args: &DoctorArgs) -> Result<ExitCode> {
         }
         None => {
             let own =
-                surroundings::read(&procfs::process::Process::myself()?).context("cannot read /proc/self")?;
+                process_env::read(&procfs::process::Process::myself()?).context("cannot read /proc/self")?;
             // The tracer itself needs no verbs library.
-            reach(&mut checkup, "this shell", &Surroundings { verbs_library: Some(String::new()), ..own });
+            reach(&mut checkup, "this shell", &ProcessEnv { verbs_library: Some(String::new()), ..own });
         }
     }
     let status = if checkup.has_failed() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
@@ -151,7 +151,7 @@ fn some_of(items: impl ExactSizeIterator<Item = String>) -> String {
 }
 
 /// Checks what a process with these surroundings can open and pin.
-fn reach(checkup: &mut Checkup, who: &str, surroundings: &Surroundings) {
+fn reach(checkup: &mut Checkup, who: &str, surroundings: &ProcessEnv) {
     match obstacle(surroundings) {
         None => checkup.add(Good, "access", format!("{who} sees a device node and an active port")),
         Some((cause, remedy)) => {
@@ -169,7 +169,7 @@ fn reach(checkup: &mut Checkup, who: &str, surroundings: &Surroundings) {
     };
 }
 
-fn process(checkup: &mut Checkup, pid: u32, surroundings: Option<&Surroundings>, dump: &Dump) {
+fn process(checkup: &mut Checkup, pid: u32, surroundings: Option<&ProcessEnv>, dump: &Dump) {
     if let Some(surroundings) = surroundings {
         reach(checkup, "it", surroundings);
         surroundings.verbs_library.iter().for_each(|library| _ = checkup.add(Good, "library", library));
@@ -190,7 +190,7 @@ fn queues(
     checkup: &mut Checkup,
     pid: u32,
     inspection: &Inspection,
-    surroundings: Option<&Surroundings>,
+    surroundings: Option<&ProcessEnv>,
     dump: &Dump,
 ) {
     let none = BTreeSet::new();

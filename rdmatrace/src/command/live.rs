@@ -11,11 +11,11 @@ use nix::fcntl::{AT_FDCWD, AtFlags};
 use nix::unistd::{AccessFlags, faccessat};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use super::cli::{LiveArgs, usage};
 use crate::analysis::State;
-use crate::cli::{LiveArgs, usage};
 use crate::model::{Engine, Frame, Report, Severity};
 use crate::os::stream::{Stream, stderr};
-use crate::os::{caller, private_file};
+use crate::os::{private_file, sudo_user};
 use crate::source::launch;
 use crate::source::sampler::{Plan, Sampler, Target};
 
@@ -121,7 +121,7 @@ impl Run {
         let (interval, duration, sysfs_root) = (args.interval, args.duration, args.sysfs_root.clone());
         let sampler = Sampler::start(Plan { target, engine, interval, duration, sysfs_root }).await?;
         if let Some(path) = &args.ready_file
-            && let Err(error) = caller::create_new(path, &mut File::options())
+            && let Err(error) = sudo_user::create_new(path, &mut File::options())
             && error.kind() != io::ErrorKind::AlreadyExists
         {
             return Err(error).with_context(|| unwritable(path, "--ready-file"));

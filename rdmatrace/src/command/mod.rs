@@ -1,5 +1,6 @@
 //! One module per subcommand: the only code that wires the layers together.
 
+pub mod cli;
 pub mod counters;
 pub mod dashboard;
 pub mod doctor;
@@ -18,7 +19,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 
-use crate::cli::{Cli, Command};
+use self::cli::{Cli, Command};
 
 /// `status`, unless writing the output failed. A reader that has gone is no failure, and changes no verdict.
 fn after_output(printed: io::Result<()>, status: ExitCode) -> Result<ExitCode> {

@@ -7,10 +7,10 @@ use std::process::ExitCode;
 use anyhow::Result;
 use bytesize::ByteSize;
 
+use super::cli::{LiveArgs, usage};
 use super::live::{Run, Step};
-use crate::cli::{LiveArgs, usage};
+use crate::human::plain;
 use crate::os::stream::{stderr, stdout};
-use crate::output::human::plain;
 use crate::output::{self, Format, Pattern};
 use crate::recording::{Destination, Rotation, Writer};
 use crate::source::launch::Output;

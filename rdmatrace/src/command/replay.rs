@@ -9,11 +9,12 @@ use anyhow::{Result, ensure};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep_until};
 
+use super::cli::{Moment, usage};
 use super::dashboard::{export, has_terminal};
 use super::report::own_up;
-use crate::cli::{Moment, usage};
+use crate::human;
 use crate::model::{Report, SECOND_NS};
-use crate::output::{human, text};
+use crate::output::text;
 use crate::recording::{self, Player};
 use crate::tui::keys::Action::Feed;
 use crate::tui::keys::Binding;
@@ -237,6 +238,6 @@ pub async fn run(args: ReplayArgs) -> Result<ExitCode> {
 mod tests {
     #[test]
     fn the_manual_lists_the_keys() {
-        crate::specimen::assert_page_is_current("recording.md", &crate::tui::keys::markdown(super::KEYS));
+        crate::fixtures::assert_page_is_current("recording.md", &crate::tui::keys::markdown(super::KEYS));
     }
 }

@@ -7,11 +7,11 @@ use std::process::ExitCode;
 use anyhow::{Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 
+use super::cli::{Moment, usage};
 use super::live::failure_status;
 use crate::analysis::{State, fleet};
-use crate::cli::{Moment, usage};
+use crate::human::{self, plain};
 use crate::model::{Frame, Report, Severity};
-use crate::output::human::{self, plain};
 use crate::output::lines::Lines;
 use crate::output::perfetto::Trace;
 use crate::output::{self, Format, Pattern};

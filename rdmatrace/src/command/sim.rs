@@ -10,7 +10,7 @@ use std::{iter, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use crate::output::human::plain;
+use crate::human::plain;
 use crate::sim::Simulator;
 use crate::sim::script::{self, Command, HELP};
 

@@ -5,8 +5,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
+use super::cli::LiveArgs;
 use super::live::{Run, Step};
-use crate::cli::LiveArgs;
 use crate::os::stream::{stderr, stdout};
 use crate::output::lines::Lines;
 use crate::output::{self, Format, Pattern};

@@ -11,8 +11,8 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::sys::wait::{self, Id, WaitPidFlag};
 
-use crate::os::caller;
 use crate::os::stream::{stderr, stdout};
+use crate::os::sudo_user;
 
 /// How much of the end the dashboard shows.
 const SHOWN_BYTES: u64 = 32 << 10;
@@ -30,7 +30,7 @@ impl Transcript {
     pub fn create() -> Result<Self> {
         let stamp = SystemTime::UNIX_EPOCH.elapsed()?.subsec_nanos();
         let path = env::temp_dir().join(format!("rdmatrace-{}-{stamp:x}.out", process::id()));
-        let file = caller::create_new(&path, File::options().read(true).append(true).mode(0o600))
+        let file = sudo_user::create_new(&path, File::options().read(true).append(true).mode(0o600))
             .with_context(|| format!("cannot create {path:?} for the command's output; set TMPDIR to a folder that you may write"))?;
         Ok(Self { path, file })
     }

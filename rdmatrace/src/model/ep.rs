@@ -129,7 +129,7 @@ pub struct EpActivity {
     pub recv_capacity_bytes: Option<(u32, u32)>,
     /// What went wrong, if anything did.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub trouble: Option<Box<Trouble>>,
+    pub trouble: Option<Box<QpErrors>>,
 }
 
 impl EpActivity {
@@ -249,7 +249,8 @@ pub struct Request {
 
 /// The failures of one QP.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Trouble {
+#[schemars(rename = "Trouble")]
+pub struct QpErrors {
     /// Completions with an error, flushes included: pairs of a status and its count.
     pub statuses: Vec<(Status, u64)>,
     /// The first completion with an error other than a flush.

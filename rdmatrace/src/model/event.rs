@@ -44,13 +44,13 @@ pub struct Event {
     #[serde(flatten)]
     pub subject: Subject,
     #[serde(flatten)]
-    pub what: Happening,
+    pub what: EventKind,
 }
 
 /// What an event says. It displays as a short phrase.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Happening {
+pub enum EventKind {
     /// A process opened a device.
     DeviceOpened,
     /// A process that had used RDMA, or that was named, exited.
@@ -74,7 +74,7 @@ pub enum Happening {
     Unknown,
 }
 
-impl fmt::Display for Happening {
+impl fmt::Display for EventKind {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::DeviceOpened => write!(formatter, "opened the device"),

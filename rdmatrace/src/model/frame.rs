@@ -6,7 +6,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Ep, EpActivity, Evd, Event, Health, Ia, Id, Port, Process, Region, Srq, Subject};
+use super::{Ep, EpActivity, Evd, Event, Health, Ia, Id, Mr, Port, Process, Srq, Subject};
 
 /// How the data path is watched.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
@@ -22,6 +22,16 @@ pub enum Engine {
 }
 
 impl Engine {
+    /// Whether it sees the target's verbs calls. One that does not leaves the target untouched.
+    pub fn sees_calls(self) -> bool {
+        self != Self::Passive
+    }
+
+    /// Whether each call on the data path traps into the kernel, so that a busy target is better off with another.
+    pub fn traps_each_call(self) -> bool {
+        self == Self::Probe
+    }
+
     /// Its name in every output.
     pub fn name(self) -> &'static str {
         match self {
@@ -118,7 +128,7 @@ tables! {
     activity: EpActivity,
     evds: Evd,
     srqs: Srq,
-    regions: Region,
+    regions: Mr,
     ports: Port,
 }
 

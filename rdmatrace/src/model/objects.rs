@@ -34,12 +34,13 @@ pub struct Process {
     /// When it exited.
     pub exited_ns: Option<u64>,
     /// What it has and may use; null where that could not be read.
-    pub surroundings: Option<Surroundings>,
+    pub surroundings: Option<ProcessEnv>,
 }
 
 /// What a process can reach and how much it may take, in its own namespaces.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Surroundings {
+#[schemars(rename = "Surroundings")]
+pub struct ProcessEnv {
     /// The file name of the libibverbs that it has loaded, which holds the version.
     pub verbs_library: Option<String>,
     /// Whether it can see a /dev/infiniband/uverbs node.
@@ -128,7 +129,8 @@ pub struct Srq {
 
 /// A memory region whose registration we saw.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Region {
+#[schemars(rename = "Region")]
+pub struct Mr {
     pub id: Id,
     pub ia: Id,
     pub life: Life,

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::{
     Engine, Ep, EpValues, EvdValues, Event, Finding, Health, Histogram, IaValues, Id, Life, Packets, Port,
-    Request, SrqValues, Timed, Trouble, Values,
+    QpErrors, Request, SrqValues, Timed, Values,
 };
 
 /// The value of `format` in every report.
@@ -62,7 +62,7 @@ impl Report {
 
     /// Whether it covers every RDMA user on the host, rather than given targets.
     pub fn is_of_host(&self) -> bool {
-        self.engine == Engine::Passive && !self.processes.iter().any(|process| process.named)
+        !self.engine.sees_calls() && !self.processes.iter().any(|process| process.named)
     }
 
     /// The ports of the device that `ia` uses.
@@ -173,7 +173,7 @@ pub struct EpReport {
     /// The oldest signaled request without a completion, once the queue has stood still for 50 ms.
     pub waiting: Option<Request>,
     /// What went wrong since counting began.
-    pub trouble: Option<Box<Trouble>>,
+    pub trouble: Option<Box<QpErrors>>,
 }
 
 /// The times from post to polled completion of one kind of operation.

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
 
-use super::caller;
+use super::sudo_user;
 
 /// The folder that `path` is in.
 pub fn folder_of(path: &Path) -> PathBuf {
@@ -43,7 +43,7 @@ pub fn create_beside(path: &Path) -> io::Result<NamedTempFile> {
     let file = tempfile::Builder::new().prefix(".rdmatrace-").tempfile_in(folder_of(path));
     // Its error names the temporary file, which means nothing to the user.
     let file = file.map_err(|error| io::Error::from(error.kind()))?;
-    caller::hand_over(file.as_file()).map(|()| file)
+    sudo_user::hand_over(file.as_file()).map(|()| file)
 }
 
 /// Puts a file at `path` once `write` has filled it.

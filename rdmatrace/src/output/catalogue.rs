@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use rdmatrace_common::catalogue::{Class, Counter, Definition, PortMetric, Scope, Unit, definitions};
 use serde_json::json;
 
-use super::human::wrap;
+use crate::human::wrap;
 
 /// Each scope with its name and what it is.
 const SCOPES: [(Scope, &str, &str); 5] = [

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use super::human::{plain, wrap};
+use crate::human::{plain, wrap};
 
 const TEXT_WIDTH: usize = 82;
 

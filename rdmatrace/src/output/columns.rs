@@ -27,7 +27,7 @@ pub const fn device<T>() -> Column<T> {
 /// A process as its name and pid.
 pub fn process_name(process: &ProcessReport) -> String {
     let pid = process.pid.map_or_else(|| "kernel".to_owned(), |pid| pid.to_string());
-    format!("{}[{pid}]", super::human::plain(&process.comm))
+    format!("{}[{pid}]", crate::human::plain(&process.comm))
 }
 
 /// A count, in full.
@@ -167,7 +167,7 @@ pub mod port {
 
     /// A port as its device and number.
     pub fn name(port: &Port) -> String {
-        format!("{}/{}", crate::output::human::plain(&port.device), port.port)
+        format!("{}/{}", crate::human::plain(&port.device), port.port)
     }
 
     /// The packets that a port sent and received.

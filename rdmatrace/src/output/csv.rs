@@ -2,8 +2,8 @@
 
 use std::io::{self, Write};
 
-use super::human::plain;
 use super::{Pattern, readings};
+use crate::human::plain;
 use crate::model::Report;
 
 const HEADER: [&str; 11] =

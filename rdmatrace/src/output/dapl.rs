@@ -4,8 +4,8 @@ use std::io::{self, Write};
 
 use rdmatrace_common::catalogue::Definition;
 
-use super::human::plain;
 use super::{Pattern, readings};
+use crate::human::plain;
 use crate::model::{Counter, PortMetric, Report};
 
 /// Writes each non-zero counter that has a uDAPL name, once per object.

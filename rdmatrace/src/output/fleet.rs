@@ -2,9 +2,9 @@
 
 use std::io::{self, Write};
 
-use super::human::{self, plain};
 use super::table::{self, Cell, Column};
 use super::text;
+use crate::human::{self, plain};
 use crate::model::*;
 
 /// The most rows in a table.

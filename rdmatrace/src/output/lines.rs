@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::io::{self, Write};
 
 use super::columns::{port, process_name};
-use super::human::{self, or_dash, plain};
 use super::text::{CHEAPER_ENGINES, finding_title};
 use crate::analysis::findings::RECUR_NS;
+use crate::human::{self, or_dash, plain};
 use crate::model::*;
 
 /// The share of a core above which the cheaper engines are suggested.
@@ -98,7 +98,7 @@ impl Lines {
             write!(out, "{start} {} {}", process_name(process), plain(&ia.device))?;
             write!(out, " qps={}", exact(ia.counters.get(IaCounter::QpLive)))?;
             let mut counts = Counts::new();
-            if report.engine != Engine::Passive {
+            if report.engine.sees_calls() {
                 let tx = bandwidth(ia.recent_totals.tx_bytes(), ia.totals.tx_bytes());
                 let rx = bandwidth(ia.recent_totals.rx_bytes(), ia.totals.rx_bytes());
                 write!(out, " tx={tx} rx={rx}")?;
@@ -115,13 +115,13 @@ impl Lines {
             counts.extend(wire(report.ports_of(ia)));
             let fields = self.fields(ia.id, counts);
             write!(out, "{}", fields[..own].concat())?;
-            if report.engine != Engine::Passive {
+            if report.engine.sees_calls() {
                 write_levels(out, ia)?;
             }
             if let Some(wire) = Some(fields[own..].concat()).filter(|wire| !wire.is_empty()) {
                 write!(out, " | port{wire}")?;
             }
-            match report.cost().filter(|_| number.is_some() && report.engine != Engine::Passive) {
+            match report.cost().filter(|_| number.is_some() && report.engine.sees_calls()) {
                 Some(cost) => writeln!(out, " | cost={}", human::percent(cost))?,
                 None => writeln!(out)?,
             }
@@ -198,7 +198,7 @@ impl Lines {
                 writeln!(out, "# not seen, {}: {}", plain(id), plain(detail))?;
             }
         }
-        if let Some(cost) = report.cost().filter(|cost| *cost > HIGH_COST && report.engine == Engine::Probe)
+        if let Some(cost) = report.cost().filter(|cost| *cost > HIGH_COST && report.engine.traps_each_call())
             && !std::mem::replace(&mut self.is_cost_told, true)
         {
             let cost = human::percent(cost);

@@ -6,7 +6,6 @@ pub mod columns;
 mod csv;
 mod dapl;
 mod fleet;
-pub mod human;
 pub mod json;
 pub mod lines;
 pub mod perfetto;

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::fmt;
 use std::io::{self, Write};
 
-use super::human::{self, UNKNOWN};
+use crate::human::{self, UNKNOWN};
 use crate::model::{IaReport, ProcessReport, Report};
 
 /// One value of a table. It knows how it is written and how it sorts.

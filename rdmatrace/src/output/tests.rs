@@ -2,9 +2,9 @@
 
 use super::lines::Lines;
 use super::*;
+use crate::fixtures::{self, Fixture};
 use crate::model::*;
 use crate::source::draft::edit;
-use crate::specimen::{self, Specimen};
 
 fn printed(print: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> String {
     let mut bytes = Vec::new();
@@ -17,13 +17,13 @@ fn written(report: &Report, format: Format, text: Option<&str>) -> String {
 }
 
 fn troubled() -> Report {
-    let mut specimen = Specimen::new(2);
-    specimen.write(0, 12, 5000);
-    specimen.lose_peer(1);
-    specimen.port_counter("packet_seq_err", Some(3), Reading::Ok);
-    specimen.port_counter("symbol_error", None, Reading::Saturated);
-    specimen.world.health.miss("late", "The process had been running before tracing began.");
-    specimen.tick()
+    let mut fixture = Fixture::new(2);
+    fixture.write(0, 12, 5000);
+    fixture.lose_peer(1);
+    fixture.port_counter("packet_seq_err", Some(3), Reading::Ok);
+    fixture.port_counter("symbol_error", None, Reading::Saturated);
+    fixture.world.health.miss("late", "The process had been running before tracing began.");
+    fixture.tick()
 }
 
 #[test]
@@ -33,10 +33,10 @@ fn the_text_report_leads_with_findings_and_versions() {
 
 #[test]
 fn the_text_report_of_many_qps_is_short_and_has_the_failed_one_first() {
-    let mut specimen = Specimen::new(10_000);
-    specimen.write(5000, 10, 5000);
-    specimen.lose_peer(9999);
-    let text = written(&specimen.tick(), Format::Text, None);
+    let mut fixture = Fixture::new(10_000);
+    fixture.write(5000, 10, 5000);
+    fixture.lose_peer(9999);
+    let text = written(&fixture.tick(), Format::Text, None);
     let mut table = text.lines().skip_while(|line| !line.contains("32 of 10000")).skip(2);
     assert!(table.next().unwrap().contains(" 10255 ") && table.next().unwrap().contains(" 5256 "), "{text}");
     assert!(text.lines().count() < 80, "{text}");
@@ -73,11 +73,11 @@ fn a_match_narrows_json_and_text() {
 
 #[test]
 fn outside_text_stays_text() {
-    let mut specimen = Specimen::new(1);
-    edit(&mut specimen.world.processes, specimen::PROCESS).unwrap().comm = "=1+1,\"\x1b[2J\n".to_owned();
-    specimen.port_counter("@a, b\x07", Some(1), Reading::Ok);
-    specimen.activity(0).counters.set(EpCounter::Recv, None);
-    let report = specimen.tick();
+    let mut fixture = Fixture::new(1);
+    edit(&mut fixture.world.processes, fixtures::PROCESS).unwrap().comm = "=1+1,\"\x1b[2J\n".to_owned();
+    fixture.port_counter("@a, b\x07", Some(1), Reading::Ok);
+    fixture.activity(0).counters.set(EpCounter::Recv, None);
+    let report = fixture.tick();
     let lines = printed(|out| Lines::new(false).write_interval(out, &report));
     let [text, matching, table] = [(Format::Text, None), (Format::Text, Some("a")), (Format::Csv, None)]
         .map(|(format, text)| written(&report, format, text));
@@ -89,14 +89,14 @@ fn outside_text_stays_text() {
 }
 
 fn three_seconds(relative: bool) -> String {
-    let (mut specimen, mut lines) = (Specimen::new(2), Lines::new(relative));
+    let (mut fixture, mut lines) = (Fixture::new(2), Lines::new(relative));
     printed(|out| {
         for count in [100, 50] {
-            specimen.write(0, count, 5000);
-            lines.write_interval(out, &specimen.tick())?;
+            fixture.write(0, count, 5000);
+            lines.write_interval(out, &fixture.tick())?;
         }
-        specimen.write(0, 7, 5000);
-        lines.write_final(out, &specimen.tick())
+        fixture.write(0, 7, 5000);
+        lines.write_final(out, &fixture.tick())
     })
 }
 
@@ -114,10 +114,10 @@ fn lines_are_cumulative_or_add_up_to_the_final_one() {
 #[test]
 fn checks_are_bad_only_where_every_post_was_seen() {
     for (late, receives) in [(false, "BAD"), (true, "-")] {
-        let mut specimen = Specimen::new(1);
-        edit(&mut specimen.world.ias, specimen::IA).unwrap().late = late;
-        specimen.activity(0).counters.add(EpCounter::RecvCompletions, 10);
-        let line = printed(|out| Lines::new(false).write_interval(out, &specimen.tick()));
+        let mut fixture = Fixture::new(1);
+        edit(&mut fixture.world.ias, fixtures::IA).unwrap().late = late;
+        fixture.activity(0).counters.add(EpCounter::RecvCompletions, 10);
+        let line = printed(|out| Lines::new(false).write_interval(out, &fixture.tick()));
         assert_eq!([field(&line, "recv_check="), field(&line, "sum_check=")], [[receives], ["BAD"]]);
     }
 }
@@ -125,11 +125,11 @@ fn checks_are_bad_only_where_every_post_was_seen() {
 #[test]
 fn the_range_of_windows_is_unknown_if_that_of_any_qp_is() {
     for (busy, window) in [(Some(9), "0..9^9"), (None, "-")] {
-        let mut specimen = Specimen::new(3);
+        let mut fixture = Fixture::new(3);
         for level in [EpCounter::SendWindow, EpCounter::SendWindowMax] {
-            specimen.activity(1).counters.set(level, busy);
+            fixture.activity(1).counters.set(level, busy);
         }
-        let line = printed(|out| Lines::new(false).write_interval(out, &specimen.tick()));
+        let line = printed(|out| Lines::new(false).write_interval(out, &fixture.tick()));
         assert_eq!(field(&line, "window="), [window]);
     }
 }
@@ -161,5 +161,5 @@ fn a_finding_is_news_again_if_it_is_graver_or_comes_back_later() {
 
 #[test]
 fn the_counter_reference_is_current() {
-    specimen::assert_page_is_current("counters.md", &catalogue::markdown());
+    fixtures::assert_page_is_current("counters.md", &catalogue::markdown());
 }

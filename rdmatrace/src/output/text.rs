@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use std::io::{self, Write};
 
 use super::columns::{self, device, ep, evd, pid, port, process_name};
-use super::human::{self, fill, or_dash, plain, wrap};
 use super::table::{self, Column, Row};
 use super::{Pattern, readings};
+use crate::human::{self, fill, or_dash, plain, wrap};
 use crate::model::*;
 
 /// What to do when tracing costs much.
@@ -263,8 +263,8 @@ fn write_events(out: &mut impl Write, report: &Report) -> io::Result<()> {
 
 /// Whether every verbs call was seen, in words.
 pub fn completeness(report: &Report) -> &'static str {
-    match (report.engine, report.health.complete) {
-        (Engine::Passive, _) => "the passive engine sees no verbs calls",
+    match (report.engine.sees_calls(), report.health.complete) {
+        (false, _) => "the passive engine sees no verbs calls",
         (_, true) => "no verbs call was missed",
         (_, false) => "INCOMPLETE, verbs calls may have been missed",
     }
@@ -277,7 +277,7 @@ pub fn write_health(out: &mut impl Write, report: &Report) -> io::Result<()> {
     for gap in gaps {
         labelled(out, "- ", wrap(&format!("{}: {}", gap.id, gap.detail), WIDTH - 4))?;
     }
-    if report.engine != Engine::Passive {
+    if report.engine.sees_calls() {
         writeln!(
             out,
             "  estimated time added to the target since counting began: {}",

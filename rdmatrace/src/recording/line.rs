@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::gains::{self, Numbers, Words};
+use super::delta::{self, Numbers, Words};
 use crate::model::{Frame, World};
 
 /// One frame: the objects that changed, either whole or as a row of gains, and the events since the frame before.
@@ -31,8 +31,8 @@ impl Line {
     /// `frame`, which follows `world`, in its shortest form.
     pub fn following(world: &World, seq: u64, frame: &Frame) -> Self {
         let mut frame = frame.clone();
-        let (ep_gains, ep_buckets) = gains::pack(&mut frame.activity, &world.activity, frame.time_ns);
-        let (evd_gains, _) = gains::pack(&mut frame.evds, &world.evds, frame.time_ns);
+        let (ep_gains, ep_buckets) = delta::pack(&mut frame.activity, &world.activity, frame.time_ns);
+        let (evd_gains, _) = delta::pack(&mut frame.evds, &world.evds, frame.time_ns);
         Self { seq, frame, ep_gains, evd_gains, ep_buckets }
     }
 
@@ -45,8 +45,8 @@ impl Line {
     /// The frame with every object whole, or none if its gains do not fit `world`.
     pub fn expand(self, world: &World) -> Option<Frame> {
         let Self { mut frame, ep_gains, evd_gains, ep_buckets, .. } = self;
-        frame.activity.extend(gains::unpack(&ep_gains, &ep_buckets, &world.activity, frame.time_ns)?);
-        frame.evds.extend(gains::unpack(&evd_gains, &Words::new(), &world.evds, frame.time_ns)?);
+        frame.activity.extend(delta::unpack(&ep_gains, &ep_buckets, &world.activity, frame.time_ns)?);
+        frame.evds.extend(delta::unpack(&evd_gains, &Words::new(), &world.evds, frame.time_ns)?);
         frame.activity.sort_by_key(|activity| activity.id);
         frame.evds.sort_by_key(|evd| evd.id);
         Some(frame)

@@ -3,8 +3,8 @@
 //! What is read back is exactly the stream of frames that was written, wherever keyframes and files divide it.
 
 mod buckets;
+mod delta;
 mod files;
-mod gains;
 mod header;
 mod line;
 mod player;

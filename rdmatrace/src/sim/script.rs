@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::fields::Field;
-use crate::cli::parse_time;
+use crate::human::parse_time;
 
 /// The commands, for people.
 pub const HELP: &str = r#"Commands, one a line, in any case:

@@ -75,12 +75,12 @@ impl Draft {
     }
 
     /// Records an event about the object `id`.
-    pub fn event(&mut self, time_ns: u64, id: Id, what: Happening) {
+    pub fn event(&mut self, time_ns: u64, id: Id, what: EventKind) {
         self.event_of(time_ns, self.world.subject(id), what);
     }
 
     /// Records an event about something that may not be listed.
-    pub fn event_of(&mut self, time_ns: u64, subject: Subject, what: Happening) {
+    pub fn event_of(&mut self, time_ns: u64, subject: Subject, what: EventKind) {
         if self.events.len() < EVENTS_PER_FRAME {
             self.events.push(Event { time_ns, subject, what });
         } else {
@@ -165,7 +165,7 @@ impl Draft {
             ep.reset_ns = (to == QpState::Reset).then_some(time_ns).or(ep.reset_ns);
         }
         if from != QpState::Unknown || asked {
-            self.event(time_ns, id, Happening::QpState { from, to, asked });
+            self.event(time_ns, id, EventKind::QpState { from, to, asked });
         }
     }
 
@@ -189,7 +189,7 @@ impl Draft {
             && self.live_processes.get(&pid) == Some(&id)
         {
             self.live_processes.remove(&pid);
-            self.event(time_ns, id, Happening::Exited);
+            self.event(time_ns, id, EventKind::Exited);
         }
     }
 

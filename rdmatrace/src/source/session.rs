@@ -15,9 +15,9 @@ use super::ports::Ports;
 use super::ports::gids::Gids;
 use super::sampler::{Plan, Target};
 use super::targets::{Scope, Targets};
-use super::verbs::Tracer;
+use super::tracer::Tracer;
 use super::{Source, launch};
-use crate::model::{Engine, Frame, Id, Origin};
+use crate::model::{Frame, Id, Origin};
 
 /// The sources that every engine has, in the order in which they are read. Netlink, the CM and GIDs add to
 /// the EPs that the verbs source lists, so they come after it.
@@ -93,7 +93,7 @@ impl Session {
             targets.scope = Scope::Named;
             pids.iter().try_for_each(|pid| targets.add(&mut draft, *pid, true).map(drop))?;
         }
-        let mut tracer = (plan.engine != Engine::Passive)
+        let mut tracer = (plan.engine.sees_calls())
             .then(|| Tracer::load(plan.engine, launches, &mut draft))
             .transpose()?;
         let kernel = Kernel::open(plan.engine, launches, &mut draft);

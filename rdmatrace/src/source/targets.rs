@@ -11,7 +11,7 @@ use procfs::process::Stat;
 use tokio::io::unix::AsyncFd;
 
 use super::draft::{Draft, edit};
-use super::{descriptor, surroundings};
+use super::{descriptor, process_env};
 use crate::model::{Id, Process};
 
 /// How often a process's surroundings are read again while it has no device open.
@@ -114,7 +114,7 @@ impl Targets {
             return;
         };
         watched.surveyed_ns = now_ns;
-        process.surroundings = surroundings::read(&watched.proc).or(process.surroundings.take());
+        process.surroundings = process_env::read(&watched.proc).or(process.surroundings.take());
         if let Ok(stat) = watched.proc.stat() {
             process.comm = stat.comm;
         }

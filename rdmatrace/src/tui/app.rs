@@ -85,7 +85,7 @@ impl Digest {
 
 /// What is shown: one report, and the rates that led to it.
 #[derive(Default)]
-pub struct Scene {
+pub struct ViewModel {
     pub report: Arc<Report>,
     pub history: History,
     /// The live QPs whose traffic is not visible.
@@ -94,7 +94,7 @@ pub struct Scene {
     findings: HashMap<Id, usize>,
 }
 
-impl Scene {
+impl ViewModel {
     /// The gravest finding on the object `id`.
     pub fn finding(&self, id: Id) -> Option<&Finding> {
         self.findings.get(&id).map(|at| &self.report.findings[*at])
@@ -117,7 +117,7 @@ impl Scene {
 #[derive(Default)]
 pub struct App {
     pub options: Options,
-    pub scene: Scene,
+    pub scene: ViewModel,
     /// Whether a report has come.
     pub begun: bool,
     pub view: View,
@@ -160,7 +160,7 @@ impl App {
     }
 
     /// The table of `view`, in its present order.
-    pub fn table(&mut self, view: View) -> Option<(&'static dyn List, &mut Cursor, &Scene)> {
+    pub fn table(&mut self, view: View) -> Option<(&'static dyn List, &mut Cursor, &ViewModel)> {
         let (list, cursor) = (view.list()?, self.cursors.entry(view).or_default());
         list.arrange(cursor, &self.scene);
         Some((list, cursor, &self.scene))

@@ -6,8 +6,8 @@ use rdmatrace_common::buckets::Scale;
 use super::history::{History, Measure};
 use super::layout::{Block, Columns, Line, heading, span};
 use super::theme;
+use crate::human::{self, or_dash};
 use crate::model::{Histogram, Id};
-use crate::output::human::{self, or_dash};
 
 const RISING: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 /// The top of a chart, as a multiple of its peak.

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use super::app::{App, Scene};
+use super::app::{App, ViewModel};
 use super::keys::{self, Binding};
 use super::layout::{Block, Line, fit, line, span, spread};
 use super::{page, theme};
-use crate::model::Engine;
-use crate::output::human::{self, plain};
+use crate::human::{self, plain};
 use crate::output::lines::HIGH_COST;
 use crate::output::table;
 
@@ -113,9 +112,9 @@ pub fn verdict(app: &App, width: usize, height: usize) -> Block {
 }
 
 /// What cannot be seen, in a few words each.
-fn blind_spots(Scene { report, hidden_eps, .. }: &Scene) -> Vec<String> {
+fn blind_spots(ViewModel { report, hidden_eps, .. }: &ViewModel) -> Vec<String> {
     let mut spots = Vec::new();
-    if report.engine == Engine::Passive {
+    if !report.engine.sees_calls() {
         spots.push("verbs calls".to_owned());
     } else {
         spots.extend((!report.health.complete).then(|| "some calls".to_owned()));
@@ -130,7 +129,7 @@ fn blind_spots(Scene { report, hidden_eps, .. }: &Scene) -> Vec<String> {
 }
 
 /// What cannot be seen, and what seeing costs the target.
-pub fn sight(scene: &Scene, width: usize) -> Line {
+pub fn sight(scene: &ViewModel, width: usize) -> Line {
     let report = &scene.report;
     let label = |text| span(text, theme::FAINT);
     let late = || table::rows(report, |ia| &ia.eps).any(|row| row.it.ep.life.created_ns.is_none());
@@ -140,8 +139,8 @@ pub fn sight(scene: &Scene, width: usize) -> Line {
         }
         spots => vec![label("Unseen: "), span(spots, theme::WARNING), label(" (press 8)")],
     };
-    let cost = match (report.engine, report.cost()) {
-        (Engine::Passive, _) => "none".into(),
+    let cost = match (report.engine.sees_calls(), report.cost()) {
+        (false, _) => "none".into(),
         (_, None) => human::UNKNOWN.into(),
         (_, Some(cost)) if cost > HIGH_COST => {
             span(format!("high, {} of a core", human::percent(cost)), theme::WARNING)

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use Need::*;
 
-use super::app::Scene;
+use super::app::ViewModel;
 use super::layout::Block;
 use super::page;
+use crate::human;
 use crate::model::*;
 use crate::output::columns::{comm, device, ep, evd, number, pid, port};
-use crate::output::human;
 use crate::output::table::{self, Cell, Column, Row};
 
 /// How much a column is needed when not all fit. Lower ranks come first.
@@ -54,15 +54,15 @@ pub struct Kind<T: 'static> {
     pub rows: for<'a> fn(&'a Report) -> Vec<Row<'a, T>>,
     /// Names a row from one report to the next.
     pub key: fn(&Row<T>) -> u64,
-    pub rank: fn(&Row<T>, &Scene) -> Rank,
-    pub finding: for<'a> fn(&Row<'a, T>, &'a Scene) -> Option<&'a Finding>,
-    pub is_idle: fn(&Row<T>, &Scene) -> bool,
+    pub rank: fn(&Row<T>, &ViewModel) -> Rank,
+    pub finding: for<'a> fn(&Row<'a, T>, &'a ViewModel) -> Option<&'a Finding>,
+    pub is_idle: fn(&Row<T>, &ViewModel) -> bool,
     pub is_gone: fn(&Row<T>) -> bool,
-    pub page: fn(&Row<T>, &Scene, usize) -> Block,
+    pub page: fn(&Row<T>, &ViewModel, usize) -> Block,
 }
 
 /// Ranks by powers of two of the load, so that rows with like loads do not trade places at every frame.
-fn rank(scene: &Scene, id: Id, standing: u32, (bytes, calls): (u64, u64)) -> Rank {
+fn rank(scene: &ViewModel, id: Id, standing: u32, (bytes, calls): (u64, u64)) -> Rank {
     let magnitude = |amount: u64| u64::BITS - amount.leading_zeros();
     let severity =
         scene.finding(id).map(|finding| finding.severity).filter(|severity| *severity > Severity::Info);

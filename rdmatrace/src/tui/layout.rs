@@ -4,7 +4,7 @@ use ratatui::style::Style;
 use ratatui::text::{self, Span};
 
 use super::theme;
-use crate::output::human;
+use crate::human;
 
 /// One line of the screen.
 pub type Line = text::Line<'static>;

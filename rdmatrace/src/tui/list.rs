@@ -5,12 +5,12 @@ use std::fmt::Write;
 
 use ratatui::style::Style;
 
-use super::app::Scene;
+use super::app::ViewModel;
 use super::kinds::{Kind, Need, Slot};
 use super::layout::{Block, Line, clip, fit, heading, line, span};
 use super::theme;
+use crate::human;
 use crate::model::ProcessReport;
-use crate::output::human;
 use crate::output::table::{Cell, Row};
 
 /// How many idle rows stay when the others fold.
@@ -88,22 +88,29 @@ impl Cursor {
 /// A table of any kind of object.
 pub trait List: Sync {
     /// Brings the cursor's order up to date.
-    fn arrange(&self, cursor: &mut Cursor, scene: &Scene);
+    fn arrange(&self, cursor: &mut Cursor, scene: &ViewModel);
     /// A heading, the titles and the rows, in at most `height` lines.
-    fn draw(&self, cursor: &mut Cursor, scene: &Scene, focused: bool, width: usize, height: usize) -> Block;
+    fn draw(
+        &self,
+        cursor: &mut Cursor,
+        scene: &ViewModel,
+        focused: bool,
+        width: usize,
+        height: usize,
+    ) -> Block;
     /// All about the selected row.
-    fn page(&self, cursor: &Cursor, scene: &Scene, width: usize) -> Block;
+    fn page(&self, cursor: &Cursor, scene: &ViewModel, width: usize) -> Block;
     /// The process of the selected row.
-    fn process<'a>(&self, cursor: &Cursor, scene: &'a Scene) -> Option<&'a ProcessReport>;
+    fn process<'a>(&self, cursor: &Cursor, scene: &'a ViewModel) -> Option<&'a ProcessReport>;
 }
 
 impl<T> Kind<T> {
-    fn selected<'a>(&self, cursor: &Cursor, scene: &'a Scene) -> Option<Row<'a, T>> {
+    fn selected<'a>(&self, cursor: &Cursor, scene: &'a ViewModel) -> Option<Row<'a, T>> {
         (self.rows)(&scene.report).into_iter().nth(cursor.order.get(cursor.position)?.0)
     }
 
     /// What a filter searches: the row's names and the id of its finding, in lower case.
-    fn names(&self, row: &Row<T>, scene: &Scene) -> String {
+    fn names(&self, row: &Row<T>, scene: &ViewModel) -> String {
         let mut text = String::with_capacity(NAMES_BYTES);
         for slot in self.slots.iter().filter(|slot| !slot.column.amounts) {
             let _ = match (slot.column.cell)(row) {
@@ -118,7 +125,7 @@ impl<T> Kind<T> {
     }
 
     /// The places of `rows`, in the chosen order.
-    fn sort(&self, rows: &[Row<T>], cursor: &Cursor, scene: &Scene) -> Vec<usize> {
+    fn sort(&self, rows: &[Row<T>], cursor: &Cursor, scene: &ViewModel) -> Vec<usize> {
         let Some(column) = cursor.sort.map(|column| &self.slots[column].column) else {
             let mut order: Vec<usize> = (0..rows.len()).collect();
             order.sort_by_cached_key(|at| Reverse((self.rank)(&rows[*at], scene)));
@@ -235,7 +242,7 @@ fn widen(chosen: &mut [(usize, usize)], full_widths: &[usize], room: &mut usize)
 }
 
 impl<T> List for Kind<T> {
-    fn arrange(&self, cursor: &mut Cursor, scene: &Scene) {
+    fn arrange(&self, cursor: &mut Cursor, scene: &ViewModel) {
         if std::mem::replace(&mut cursor.fresh, true) {
             return;
         }
@@ -268,7 +275,14 @@ impl<T> List for Kind<T> {
         cursor.offset = cursor.position.saturating_sub(screen_line);
     }
 
-    fn draw(&self, cursor: &mut Cursor, scene: &Scene, focused: bool, width: usize, height: usize) -> Block {
+    fn draw(
+        &self,
+        cursor: &mut Cursor,
+        scene: &ViewModel,
+        focused: bool,
+        width: usize,
+        height: usize,
+    ) -> Block {
         let rows = (self.rows)(&scene.report);
         let room = height.saturating_sub(2).max(1).min(cursor.rows());
         let lowest = (cursor.position + 1).saturating_sub(room);
@@ -319,11 +333,11 @@ impl<T> List for Kind<T> {
         block
     }
 
-    fn page(&self, cursor: &Cursor, scene: &Scene, width: usize) -> Block {
+    fn page(&self, cursor: &Cursor, scene: &ViewModel, width: usize) -> Block {
         self.selected(cursor, scene).map(|row| (self.page)(&row, scene, width)).unwrap_or_default()
     }
 
-    fn process<'a>(&self, cursor: &Cursor, scene: &'a Scene) -> Option<&'a ProcessReport> {
+    fn process<'a>(&self, cursor: &Cursor, scene: &'a ViewModel) -> Option<&'a ProcessReport> {
         Some(self.selected(cursor, scene)?.owner?.0)
     }
 }

@@ -129,7 +129,7 @@ fn trouble_is_joined_with_what_the_other_end_saw() {
     two.busy.draft.end(15 * SECOND_NS, gone);
     for id in [lost, unanswered] {
         let first_error = Some(Failure { time_ns: 8 * SECOND_NS, status: Status(12), ..Failure::default() });
-        one.activity(id).trouble = Some(Box::new(Trouble { first_error, ..Trouble::default() }));
+        one.activity(id).trouble = Some(Box::new(QpErrors { first_error, ..QpErrors::default() }));
     }
     (one.activity(stuck).waiting, one.activity(stuck).oldest_ns) =
         (Some(Request::default()), Some(SECOND_NS));

@@ -46,13 +46,13 @@ impl Run {
             let (time_ns, eps) = (busy.draft.world.time_ns, &busy.draft.world.eps);
             let id = *eps.keys().nth(busy.random.below(eps.len() as u64) as usize).unwrap();
             let activity = edit(&mut busy.draft.world.activity, id).unwrap();
-            let mut what = Happening::DeviceOpened;
+            let mut what = EventKind::DeviceOpened;
             match busy.random.below(12) {
                 0 => {
                     let first_error =
                         Some(Failure { time_ns, status: Status(12), wr_id: u64::MAX, ..Failure::default() });
-                    activity.trouble = Some(Box::new(Trouble { first_error, ..Trouble::default() }));
-                    what = Happening::CompletionError { status: Status(12) };
+                    activity.trouble = Some(Box::new(QpErrors { first_error, ..QpErrors::default() }));
+                    what = EventKind::CompletionError { status: Status(12) };
                 }
                 1 => activity.waiting = activity.waiting.xor(Some(Request::default())),
                 2 => activity.latency = None,

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::Parser;
 
-use crate::fault::{Choice, Cue};
+use crate::fault::{Choice, Trigger};
 use crate::verbs::Selector;
 use crate::workload::{MAX_THREADS, Workload};
 
@@ -119,7 +119,7 @@ impl Cli {
         if let (Some(after), Some(duration)) = (self.fault_after, self.duration) {
             ensure!(after < duration, "--fault-after must be less than --duration");
         }
-        let is_idle = self.cue().is_some_and(|cue| !cue.fault.uses_device());
+        let is_idle = self.trigger().is_some_and(|trigger| !trigger.fault.uses_device());
         ensure!(
             !is_idle || (self.fault_after.is_none() && self.count.is_none() && self.connect.is_none()),
             "this fault opens no device, so it goes with none of --fault-after, --count and --connect"
@@ -136,9 +136,9 @@ impl Cli {
     }
 
     /// The fault to cause, if any.
-    pub fn cue(&self) -> Option<Cue> {
+    pub fn trigger(&self) -> Option<Trigger> {
         let Some(Choice::Cause(fault)) = self.fault else { return None };
-        Some(Cue { fault, after: self.fault_after.unwrap_or_default(), api: self.workload.api })
+        Some(Trigger { fault, after: self.fault_after.unwrap_or_default(), api: self.workload.api })
     }
 
     /// Whether there is healthy traffic, and not only a fault.

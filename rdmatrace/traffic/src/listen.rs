@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 
+use crate::barrier::{Barrier, Participant, Phase, is_interrupted};
 use crate::cli::Cli;
 use crate::host::Host;
 use crate::idle::{Idler, MAX_SLEEP};
@@ -18,7 +19,6 @@ use crate::meter::{Display, say};
 use crate::protocol::{Answer, Hello, Lane, Order, VERSION};
 use crate::responder::Responder;
 use crate::run::{announce, join};
-use crate::stage::{Phase, Seat, Stage, is_interrupted};
 use crate::verbs::{self, Device};
 use crate::wire::Wire;
 use crate::workload::MAX_THREADS;
@@ -27,7 +27,7 @@ use crate::workload::MAX_THREADS;
 const TURNS_PER_LOOK: u32 = 64;
 
 /// Serves one run at `address`.
-pub fn listen(cli: &Cli, address: SocketAddr, stage: &Stage, ledger: &Ledger) -> Result<()> {
+pub fn listen(cli: &Cli, address: SocketAddr, barrier: &Barrier, ledger: &Ledger) -> Result<()> {
     Device::require(&cli.selector(None, false))?;
     let listener = TcpListener::bind(address).with_context(|| format!("cannot listen at {address}"))?;
     listener.set_nonblocking(true)?;
@@ -47,15 +47,15 @@ pub fn listen(cli: &Cli, address: SocketAddr, stage: &Stage, ledger: &Ledger) ->
     let (host, budget) = (&host, &AtomicU64::new(cli.max_memory.as_u64()));
     thread::scope(|scope| {
         let threads = wires.into_iter().map(|mut wire| {
-            let mut seat = stage.seat();
+            let mut participant = barrier.participant();
             scope.spawn(move || {
-                serve(host, &mut wire, budget, &mut seat).map_err(|error| give_up(&mut wire, error))
+                serve(host, &mut wire, budget, &mut participant).map_err(|error| give_up(&mut wire, error))
             })
         });
         let threads = threads.collect();
         let mut display = Display::new(&host.meter, cli.interval);
-        stage.begin(Phase::Teardown);
-        stage.gather(Phase::Teardown, || display.tick());
+        barrier.begin(Phase::Teardown);
+        barrier.gather(Phase::Teardown, || display.tick());
         join(threads).map(|()| display.finish())
     })
 }
@@ -124,7 +124,7 @@ fn admit(lane: &Lane, budget: &AtomicU64) -> Result<()> {
 }
 
 /// Responds to one of the peer's threads until it is finished.
-fn serve(host: &Host, wire: &mut Wire, budget: &AtomicU64, seat: &mut Seat) -> Result<()> {
+fn serve(host: &Host, wire: &mut Wire, budget: &AtomicU64, participant: &mut Participant) -> Result<()> {
     let lane: Lane = wire.receive()?;
     admit(&lane, budget).context("the requester's settings are refused")?;
     let mut responder = Responder::new(host, &lane)?;
@@ -159,7 +159,7 @@ fn serve(host: &Host, wire: &mut Wire, budget: &AtomicU64, seat: &mut Seat) -> R
         }
         wire.send(&answer)?;
         if is_last {
-            return seat.done(|| Ok(()));
+            return participant.done(|| Ok(()));
         }
     }
 }

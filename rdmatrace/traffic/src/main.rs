@@ -3,6 +3,7 @@
 //! Each thread is a `requester` with a `peer`: a `responder` that the same thread drives, or that `listen` drives at
 //! the far end of a `wire`.
 
+mod barrier;
 mod cli;
 mod clock;
 mod fault;
@@ -18,7 +19,6 @@ mod queue;
 mod requester;
 mod responder;
 mod run;
-mod stage;
 mod stream;
 mod verbs;
 mod wire;
@@ -30,10 +30,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, error::ErrorKind};
 
+use crate::barrier::Barrier;
 use crate::cli::Cli;
 use crate::fault::Choice;
 use crate::ledger::Ledger;
-use crate::stage::Stage;
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
@@ -54,26 +54,26 @@ fn main() -> ExitCode {
 }
 
 fn generate(cli: &Cli) -> Result<()> {
-    stage::catch_signals()?;
+    barrier::catch_signals()?;
     // Opened first, so that a bad path costs no run. An earlier ledger is kept until there is a new one.
     let cannot_write =
         || format!("cannot write the ledger {:?}", cli.ledger.as_deref().unwrap_or("".as_ref()));
     let file = cli.ledger.as_ref().map(|path| File::options().create(true).append(true).open(path));
     let file = file.transpose().with_context(cannot_write)?;
 
-    let fault = cli.cue().map(|cue| cue.fault);
+    let fault = cli.trigger().map(|trigger| trigger.fault);
     if fault.is_some_and(|fault| fault.needs_memlock_limit()) {
         fault::limit_locked_memory()?;
     }
 
-    let (stage, ledger) = (Stage::default(), Ledger::new(file.is_some()));
-    stage.hold(cli.wait_before_setup.as_deref());
+    let (barrier, ledger) = (Barrier::default(), Ledger::new(file.is_some()));
+    barrier.hold(cli.wait_before_setup.as_deref());
     let outcome = match (cli.listen, fault) {
-        _ if stage.is_aborted() => Ok(()),
-        (Some(address), _) => listen::listen(cli, address, &stage, &ledger),
+        _ if barrier.is_aborted() => Ok(()),
+        (Some(address), _) => listen::listen(cli, address, &barrier, &ledger),
         (None, Some(fault)) if !fault.uses_device() => run::announce(cli.ready_file.as_deref(), "")
             .map(|()| fault::run_without_device(fault, cli.duration, &ledger)),
-        (None, _) => run::run(cli, &stage, &ledger),
+        (None, _) => run::run(cli, &barrier, &ledger),
     };
     let written = cli.ledger.as_ref().map_or(Ok(()), |path| ledger.write(File::create(path)?));
     outcome.and(written.with_context(cannot_write))

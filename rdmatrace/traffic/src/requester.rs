@@ -9,13 +9,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
 
+use crate::barrier::Participant;
 use crate::clock::{self, Pace, Stamper};
 use crate::host::Host;
 use crate::idle::Idler;
 use crate::meter::Tally;
 use crate::peer::Peer;
 use crate::protocol::{Lane, Order};
-use crate::stage::Seat;
 use crate::stream::{Script, Stream};
 use crate::verbs::{Completion, Completions, Cq, Direction, Status};
 use crate::wire::Wire;
@@ -67,8 +67,8 @@ struct Requester<'a> {
     host: &'a Host,
 }
 
-/// Sets up a job's connections, runs them when `seat` says so, and tears them down.
-pub fn run(host: &Host, job: &Job, wire: Option<Wire>, seat: &mut Seat) -> Result<()> {
+/// Sets up a job's connections, runs them when `participant` says so, and tears them down.
+pub fn run(host: &Host, job: &Job, wire: Option<Wire>, participant: &mut Participant) -> Result<()> {
     let (device, workload) = (&host.device, &job.lane.workload);
     let peer = Peer::new(host, &job.lane, wire)?;
     let mut requester = Requester {
@@ -92,18 +92,18 @@ pub fn run(host: &Host, job: &Job, wire: Option<Wire>, seat: &mut Seat) -> Resul
         peer,
         host,
     };
-    for &(number, quota) in job.quotas.iter().take_while(|_| !seat.is_aborted()) {
+    for &(number, quota) in job.quotas.iter().take_while(|_| !participant.is_aborted()) {
         let seed = Rng::with_seed(workload.seed).u64(..) ^ Rng::with_seed(number.into()).fork().u64(..);
         let track = requester.open(requester.tracks.len(), Rng::with_seed(seed), quota)?;
         requester.tracks.push(track);
     }
-    seat.ready(|| requester.peer.tend())?;
-    let outcome = requester.drive(job, seat);
+    participant.ready(|| requester.peer.tend())?;
+    let outcome = requester.drive(job, participant);
     host.meter.add(&mut requester.tally);
     outcome?;
     (0..requester.tracks.len()).try_for_each(|index| requester.settle(index))?;
     host.meter.add(&mut requester.tally);
-    seat.done(|| requester.peer.tend())?;
+    participant.done(|| requester.peer.tend())?;
     for track in requester.tracks.drain(..) {
         requester.peer.close(track.stream.connection)?;
     }
@@ -118,7 +118,7 @@ impl Requester<'_> {
         Ok(Track { stream, limit, left: quota - limit, lost: 0, is_queued: false, is_done: false })
     }
 
-    fn drive(&mut self, job: &Job, seat: &Seat) -> Result<()> {
+    fn drive(&mut self, job: &Job, participant: &Participant) -> Result<()> {
         let mut room = Completions::default();
         let mut idler = Idler::new(self.script.workload.events, job.lane.paced);
         let has_arrivals = self.script.workload.uses(Op::arrives);
@@ -129,7 +129,7 @@ impl Requester<'_> {
         self.unfinished = self.tracks.len();
         (0..self.tracks.len()).try_for_each(|index| self.resume(index))?;
         while self.unfinished > 0 {
-            if !is_stopping && seat.is_stopping() {
+            if !is_stopping && participant.is_stopping() {
                 is_stopping = true;
                 self.wind_down()?;
             }

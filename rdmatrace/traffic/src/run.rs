@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+use crate::barrier::{Barrier, Phase};
 use crate::cli::{Cli, DEFAULT_PORT};
 use crate::fault;
 use crate::host::Host;
@@ -14,16 +15,15 @@ use crate::ledger::Ledger;
 use crate::meter::{Display, say};
 use crate::protocol::{Hello, Lane, VERSION};
 use crate::requester::{self, Job};
-use crate::stage::{Phase, Stage};
 use crate::verbs::{self, Device};
 use crate::wire::Wire;
 use crate::workload::Workload;
 
 /// Runs the traffic that `cli` asks for.
-pub fn run(cli: &Cli, stage: &Stage, ledger: &Ledger) -> Result<()> {
-    let cue = cli.cue();
-    let lanes = u32::from(cue.is_some()) + if cli.has_traffic() { cli.threads.get() } else { 0 };
-    let cm = cli.workload.cm || cue.is_some_and(|cue| cue.fault.lane(cue.api).workload.cm);
+pub fn run(cli: &Cli, barrier: &Barrier, ledger: &Ledger) -> Result<()> {
+    let trigger = cli.trigger();
+    let lanes = u32::from(trigger.is_some()) + if cli.has_traffic() { cli.threads.get() } else { 0 };
+    let cm = cli.workload.cm || trigger.is_some_and(|trigger| trigger.fault.lane(trigger.api).workload.cm);
     if lanes == 1 {
         // SAFETY: the first thread is started below.
         unsafe { verbs::promise_one_thread() };
@@ -49,51 +49,51 @@ pub fn run(cli: &Cli, stage: &Stage, ledger: &Ledger) -> Result<()> {
 
     let (host, mut wires) = (&host, wires.into_iter());
     thread::scope(|scope| {
-        let mut seats: Vec<_> = (0..lanes).map(|_| stage.seat()).collect();
-        let fault_seat = cue.and_then(|cue| Some((cue, seats.pop()?)));
-        let threads = jobs.iter().zip(seats).map(|(job, mut seat)| {
+        let mut seats: Vec<_> = (0..lanes).map(|_| barrier.participant()).collect();
+        let fault_seat = trigger.and_then(|trigger| Some((trigger, seats.pop()?)));
+        let threads = jobs.iter().zip(seats).map(|(job, mut participant)| {
             let wire = wires.next();
-            scope.spawn(move || requester::run(host, job, wire, &mut seat))
+            scope.spawn(move || requester::run(host, job, wire, &mut participant))
         });
         let mut threads: Vec<_> = threads.collect();
-        if let Some((cue, mut seat)) = fault_seat {
+        if let Some((trigger, mut participant)) = fault_seat {
             let wire = wires.next();
-            threads.push(scope.spawn(move || fault::run(host, cue, wire, ledger, &mut seat)));
+            threads.push(scope.spawn(move || fault::run(host, trigger, wire, ledger, &mut participant)));
         }
         let conducted =
-            conduct(cli, stage, host, &format!("{}, {towards}: {}", host.device, summary(cli, &workload)));
+            conduct(cli, barrier, host, &format!("{}, {towards}: {}", host.device, summary(cli, &workload)));
         join(threads).and(conducted)
     })
 }
 
 /// Takes the threads through the phases of the run, and prints their rates.
-fn conduct(cli: &Cli, stage: &Stage, host: &Host, headline: &str) -> Result<()> {
-    stage.gather(Phase::Traffic, || ());
-    let announced = if stage.is_aborted() { Ok(()) } else { announce(cli.ready_file.as_deref(), "") };
+fn conduct(cli: &Cli, barrier: &Barrier, host: &Host, headline: &str) -> Result<()> {
+    barrier.gather(Phase::Traffic, || ());
+    let announced = if barrier.is_aborted() { Ok(()) } else { announce(cli.ready_file.as_deref(), "") };
     if announced.is_err() {
-        stage.abort();
+        barrier.abort();
     }
-    let is_shown = cli.has_traffic() && !stage.is_aborted();
+    let is_shown = cli.has_traffic() && !barrier.is_aborted();
     if is_shown {
         say(headline);
     }
-    stage.hold(cli.wait_before_traffic.as_deref());
+    barrier.hold(cli.wait_before_traffic.as_deref());
 
     let (mut display, start) = (Display::new(&host.meter, cli.interval), Instant::now());
-    stage.begin(Phase::Traffic);
-    stage.gather(Phase::Teardown, || {
+    barrier.begin(Phase::Traffic);
+    barrier.gather(Phase::Teardown, || {
         if is_shown {
             display.tick();
         }
         if cli.duration.is_some_and(|duration| start.elapsed() >= duration) {
-            stage.stop();
+            barrier.stop();
         }
     });
     if is_shown {
         display.finish();
     }
-    stage.hold(cli.wait_before_teardown.as_deref());
-    stage.begin(Phase::Teardown);
+    barrier.hold(cli.wait_before_teardown.as_deref());
+    barrier.begin(Phase::Teardown);
     announced
 }
 

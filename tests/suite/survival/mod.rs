@@ -96,9 +96,8 @@ fn assert_exact_or_marked(report: &Report, writes: u64) {
 /// The report is incomplete, and says that this is why.
 #[track_caller]
 fn assert_owns_up(report: &Report, gap: &str) {
-    let health = &report["health"];
-    let is_named = list(&health["gaps"]).iter().any(|known| known["id"] == gap);
-    assert!(is_named && health["complete"] == false, "no {gap} in {health}");
+    report.assert_gap(gap);
+    assert_eq!(report["health"]["complete"], false, "in spite of {gap}");
 }
 
 fn proc_text(pid: u32, entry: &str) -> String {

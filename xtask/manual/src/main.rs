@@ -9,7 +9,7 @@ use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
-use rdmatrace::cli::Cli;
+use rdmatrace::command::cli::Cli;
 
 /// Where each shell looks, under a `share` folder.
 const COMPLETIONS: [(Shell, &str); 3] = [

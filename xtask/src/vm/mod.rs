@@ -20,7 +20,9 @@ use self::streams::Streams;
 use crate::paths;
 use crate::setup::debian;
 
-/// One boot.
+const BOOTS: usize = 3;
+
+/// One command in the virtual machine.
 #[derive(Args)]
 pub struct Job {
     /// The series of Linux to boot
@@ -43,6 +45,17 @@ pub struct Job {
 impl Job {
     /// Boots, runs the command with its output on ours, and gives its exit status.
     pub fn run(&self, sh: &Shell) -> Result<ExitCode> {
+        for _ in 0..BOOTS {
+            if let Some(status) = self.boot(sh)? {
+                return Ok(status);
+            }
+            eprintln!("xtask: the emulator has crashed the kernel during its boot");
+        }
+        bail!("the virtual machine did not boot in {BOOTS} tries")
+    }
+
+    /// None if the kernel died before the command began, as it can when it patches its own code under a busy emulator.
+    fn boot(&self, sh: &Shell) -> Result<Option<ExitCode>> {
         debian::install(sh, &[debian::VM, debian::PROVIDERS])?;
         let image = self.kernel.image(sh)?;
         let scratch = sh.create_temp_dir()?;
@@ -79,9 +92,12 @@ impl Job {
         streams.drain();
 
         match sh.read_file(job.join("status")) {
-            Ok(status) => Ok(ExitCode::from(status.trim().parse::<u8>()?)),
+            Ok(status) => Ok(Some(ExitCode::from(status.trim().parse::<u8>()?))),
             Err(_) => {
                 let console = sh.read_file(job.join("console")).unwrap_or_default();
+                if console.contains("Oops: int3") && !sh.path_exists(job.join("begun")) {
+                    return Ok(None);
+                }
                 bail!("the virtual machine {ending}. Its console:\n{console}")
             }
         }

@@ -140,6 +140,10 @@ fn panic(_: &core::panic::PanicInfo) -> ! {
     loop {}
 }
 
+#[unsafe(link_section = "fingerprint")]
+#[unsafe(no_mangle)]
+static FINGERPRINT: [u8; 16] = rdmatrace_common::FINGERPRINT;
+
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]
 static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::book::Note;
-use super::scene::Scene;
-use super::words::{MEMLOCK_REMEDY, bytes, hex};
+use super::context::RuleContext;
+use super::describe::{MEMLOCK_REMEDY, bytes, hex};
+use super::store::FindingBuilder;
 use crate::model::*;
 
 pub const MODIFY_QP: &str = "ibv_modify_qp";
@@ -38,16 +38,16 @@ struct Call<'a> {
     name: &'a str,
     errno: Option<Errno>,
     arguments: &'a Arguments,
-    surroundings: Option<&'a Surroundings>,
+    surroundings: Option<&'a ProcessEnv>,
     ia: Option<&'a Ia>,
 }
 
 impl<'a> Call<'a> {
-    fn of(scene: &Scene<'a>, event: &'a Event) -> Option<Self> {
-        let Happening::CallFailed { call: name, errno, arguments } = &event.what else { return None };
+    fn of(context: &RuleContext<'a>, event: &'a Event) -> Option<Self> {
+        let EventKind::CallFailed { call: name, errno, arguments } = &event.what else { return None };
         let id = event.subject.object?;
-        let surroundings = scene.world.process_of(id).and_then(|process| process.surroundings.as_ref());
-        Some(Self { name, errno: *errno, arguments, surroundings, ia: scene.world.ia_of(id) })
+        let surroundings = context.world.process_of(id).and_then(|process| process.surroundings.as_ref());
+        Some(Self { name, errno: *errno, arguments, surroundings, ia: context.world.ia_of(id) })
     }
 
     fn given(&self, name: &str) -> Option<u64> {
@@ -77,9 +77,9 @@ impl<'a> Call<'a> {
     }
 
     /// The cause, whether it is proven, and the advice.
-    fn diagnosis(&self, scene: &Scene) -> (String, bool, &'static str) {
+    fn diagnosis(&self, context: &RuleContext) -> (String, bool, &'static str) {
         let errno = self.errno.map_or(0, |errno| errno.0);
-        let port = self.ia.and_then(|ia| scene.port(ia.id, self.given("port").map(|port| port as u8)));
+        let port = self.ia.and_then(|ia| context.port(ia.id, self.given("port").map(|port| port as u8)));
         let maps = self.given("map_count").zip(self.surroundings.and_then(|it| it.max_map_count));
         let mtus = self.given("path_mtu_bytes").zip(port.and_then(|port| port.mtu_bytes));
         let live = self.ia.and_then(|ia| match self.given("length") {
@@ -177,13 +177,13 @@ impl<'a> Call<'a> {
 }
 
 /// Whether `event` is a call that ran into the memlock limit.
-pub fn is_memlock(scene: &Scene, event: &Event) -> bool {
-    Call::of(scene, event).and_then(|call| call.memlock_bytes()).is_some()
+pub fn is_memlock(context: &RuleContext, event: &Event) -> bool {
+    Call::of(context, event).and_then(|call| call.memlock_bytes()).is_some()
 }
 
 /// The note for the failed call of `event`.
-pub fn note(scene: &Scene, event: &Event) -> Note {
-    let Some(call) = Call::of(scene, event) else { return Note::new(event.what.to_string(), "") };
+pub fn note(context: &RuleContext, event: &Event) -> FindingBuilder {
+    let Some(call) = Call::of(context, event) else { return FindingBuilder::new(event.what.to_string(), "") };
     let opening =
         format!("{} failed{}", call.name, call.errno.map(|it| format!(" with {it}")).unwrap_or_default());
     let note = match call.memlock_bytes() {
@@ -193,7 +193,7 @@ pub fn note(scene: &Scene, event: &Event) -> Note {
                 .map_or("likely it needs more".to_owned(), |it| format!("it asked for {}", bytes(it)));
             let pinned =
                 call.pinned_bytes().map(|it| format!(" with {} pinned", bytes(it))).unwrap_or_default();
-            Note::new(
+            FindingBuilder::new(
                 format!("{opening}: {asked}{pinned}, and the process may lock {}.", bytes(limit)),
                 MEMLOCK_REMEDY,
             )
@@ -201,13 +201,11 @@ pub fn note(scene: &Scene, event: &Event) -> Note {
             .with("limit_bytes", limit)
         }
         None => {
-            let (cause, proven, advice) = call.diagnosis(scene);
+            let (cause, proven, advice) = call.diagnosis(context);
             let stops_work = call.creates() || call.name == MODIFY_QP;
-            Note::new(format!("{opening}: {cause}."), advice).proven(proven).severity(if stops_work {
-                Severity::Error
-            } else {
-                Severity::Warning
-            })
+            FindingBuilder::new(format!("{opening}: {cause}."), advice)
+                .proven(proven)
+                .severity(if stops_work { Severity::Error } else { Severity::Warning })
         }
     };
     let note = note.with("call", call.name).with("errno", call.errno);

@@ -1,9 +1,9 @@
 //! Explains a QP's first completion with an error.
 
-use super::book::{Kind, Note};
+use super::context::{Qp, RuleContext, is_send};
+use super::describe::{self, duration, hex, moment};
 use super::memory::{self, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
-use super::scene::{Qp, Scene, is_send};
-use super::words::{self, duration, hex, moment};
+use super::store::{FindingBuilder, Kind};
 use crate::model::*;
 
 const LOC_LEN: Status = Status(1);
@@ -26,7 +26,7 @@ pub fn ran_out_of_retries(status: Status) -> bool {
 
 /// A first error, with all that bears on it.
 pub struct Case<'a> {
-    pub scene: &'a Scene<'a>,
+    pub context: &'a RuleContext<'a>,
     pub qp: Qp<'a>,
     pub peer: Option<Qp<'a>>,
     pub error: Failure,
@@ -53,7 +53,7 @@ impl Case<'_> {
         }
     }
 
-    pub fn note(&self) -> Note {
+    pub fn note(&self) -> FindingBuilder {
         let (ep, error) = (self.qp.ep, self.error);
         let mut note = match self.kind() {
             Kind::PeerLost => self.with_path(self.lost()),
@@ -82,23 +82,23 @@ impl Case<'_> {
     /// Such as "A write of 64 bytes to QP 18 at 192.0.2.2 failed with REM_ACCESS_ERR (10)".
     pub fn opening(&self) -> String {
         let Failure { status, request, receive, .. } = self.error;
-        let peer = words::peer(self.qp.ep);
+        let peer = describe::peer(self.qp.ep);
         match (receive, request) {
             (Some(true), _) => format!("A receive from {peer} failed with {status}"),
             (_, Some(Request { opcode: Opcode::Read, .. })) => {
-                format!("A {} from {peer} failed with {status}", words::request(request))
+                format!("A {} from {peer} failed with {status}", describe::request(request))
             }
-            _ => format!("A {} to {peer} failed with {status}", words::request(request)),
+            _ => format!("A {} to {peer} failed with {status}", describe::request(request)),
         }
     }
 
     fn is_soft(&self) -> bool {
-        let provider = self.scene.world.ias.get(&self.qp.ep.ia).and_then(|ia| ia.provider.as_ref());
+        let provider = self.context.world.ias.get(&self.qp.ep.ia).and_then(|ia| ia.provider.as_ref());
         provider.is_some_and(|provider| provider.starts_with("librxe"))
     }
 
     fn peer_capacity(&self) -> Option<(u32, u32)> {
-        self.scene.capacity_bytes(self.peer?)
+        self.context.capacity_bytes(self.peer?)
     }
 
     fn has_worked(&self) -> bool {
@@ -107,22 +107,22 @@ impl Case<'_> {
 
     /// A cause of silence that we can see, at either end.
     fn seen_cause(&self) -> Option<String> {
-        let port = self.scene.port_of(self.qp.ep).filter(|port| !port.is_active());
+        let port = self.context.port_of(self.qp.ep).filter(|port| !port.is_active());
         let down = port.and_then(|port| Some(format!("the local port is {}", port.state.as_ref()?)));
-        down.or_else(|| words::why_deaf(self.scene, self.qp.ep, self.peer?, self.error.time_ns))
+        down.or_else(|| describe::why_deaf(self.context, self.qp.ep, self.peer?, self.error.time_ns))
     }
 
-    fn lost(&self) -> Note {
+    fn lost(&self) -> FindingBuilder {
         let last = self.qp.activity.last_success_ns();
         let worked =
             last.map_or("It had worked before".to_owned(), |ns| format!("It last worked at {}", moment(ns)));
         let note = match self.seen_cause() {
-            Some(cause) => Note::new(
+            Some(cause) => FindingBuilder::new(
                 format!("{}: {cause}. {worked}.", self.opening()),
                 "This error is only the echo: find why that happened. At teardown, let requests complete before \
                  either end goes.",
             ),
-            None => Note::new(
+            None => FindingBuilder::new(
                 format!("{}: the peer stopped answering, likely because it exited or its QP failed. {worked}.", self.opening()),
                 "Look at the peer first, in its log and its dmesg, for a crash, the OOM killer or an earlier error. \
                  If it was well, look for a link that flapped or drops packets; a greater timeout rides out a short outage.",
@@ -132,16 +132,16 @@ impl Case<'_> {
         note.with("successes", self.error.successes).with("last_worked_s", last.map(|ns| ns as f64 / 1e9))
     }
 
-    fn unreachable(&self) -> Note {
+    fn unreachable(&self) -> FindingBuilder {
         let (settings, opening) = (&self.qp.ep.settings, self.opening());
         if let Some(cause) = self.seen_cause() {
-            return Note::new(
+            return FindingBuilder::new(
                 format!("{opening}: {cause}."),
                 "Both QPs must be in RTR or RTS, on active ports and naming each other, before either posts. \
                  Check the exchange of QP numbers, and put a barrier after it.",
             );
         }
-        let port_mtu = self.scene.port_of(self.qp.ep).and_then(|port| port.mtu_bytes);
+        let port_mtu = self.context.port_of(self.qp.ep).and_then(|port| port.mtu_bytes);
         let gids = settings.gid.zip(settings.peer_gid);
         let is_routed = |gid: std::net::Ipv6Addr| !gid.is_unicast_link_local();
         let hint = if let Some((path, port)) =
@@ -170,14 +170,14 @@ impl Case<'_> {
             true => "the peer never answered this QP, so likely the path or its address is wrong",
             false => "the peer has not answered since we attached, and we cannot tell whether it did before",
         };
-        Note::new(
+        FindingBuilder::new(
             format!("{opening}: {history}."),
             format!("{hint} Check too that the peer's QP had reached RTR."),
         )
         .proven(false)
     }
 
-    fn with_path(&self, note: Note) -> Note {
+    fn with_path(&self, note: FindingBuilder) -> FindingBuilder {
         let settings = &self.qp.ep.settings;
         let tried = self.error.request.map(|request| self.error.time_ns.saturating_sub(request.posted_ns));
         let timeout =
@@ -188,20 +188,20 @@ impl Case<'_> {
             .with("gid_type", &settings.gid_type)
             .with("traffic_class", settings.traffic_class)
             .with("path_mtu_bytes", settings.path_mtu_bytes)
-            .with("port_mtu_bytes", self.scene.port_of(self.qp.ep).and_then(|port| port.mtu_bytes))
+            .with("port_mtu_bytes", self.context.port_of(self.qp.ep).and_then(|port| port.mtu_bytes))
             .with("timeout", settings.timeout.map(timeout))
             .with("retry_cnt", settings.retry_cnt)
             .with("tried_for", tried.map(duration))
     }
 
-    fn not_ready(&self) -> Note {
+    fn not_ready(&self) -> FindingBuilder {
         let retries = self
             .qp
             .ep
             .settings
             .rnr_retry
             .map_or("the retries".to_owned(), |count| format!("rnr_retry {count}"));
-        Note::new(
+        FindingBuilder::new(
             format!("{}: the peer had no receive posted, and {retries} ran out.", self.opening()),
             "Post the peer's receives before it connects, and repost each before the sender may use it again. \
              rnr_retry 7 waits for ever, which turns this error into a delay.",
@@ -209,9 +209,10 @@ impl Case<'_> {
         .with_rnr(self.qp, self.peer)
     }
 
-    fn too_small(&self) -> Note {
+    fn too_small(&self) -> FindingBuilder {
         let sent = self.error.request.map(|request| request.length);
-        let capacity = if sent.is_some() { self.peer_capacity() } else { self.scene.capacity_bytes(self.qp) };
+        let capacity =
+            if sent.is_some() { self.peer_capacity() } else { self.context.capacity_bytes(self.qp) };
         let holds =
             capacity.map(
                 |(least, most)| if least == most { format!("{least}") } else { format!("{least} to {most}") },
@@ -236,14 +237,14 @@ impl Case<'_> {
         };
         let advice = "Post receives as long as the longest send (40 bytes more on UD), and check that both ends \
                       have the same message size configured. Trace both to see both lengths.";
-        Note::new(format!("{}: {cause}.", self.opening()), advice)
+        FindingBuilder::new(format!("{}: {cause}.", self.opening()), advice)
             .proven(proven)
             .with("recv_least_bytes", capacity.map(|(least, _)| least))
             .with("recv_most_bytes", capacity.map(|(_, most)| most))
             .with("peer_status", at_peer.map(|status| status.to_string()))
     }
 
-    fn other(&self) -> Note {
+    fn other(&self) -> FindingBuilder {
         if let Some(note) = self.closed_to_it().or_else(|| memory::bad_buffer(self)) {
             return note;
         }
@@ -270,16 +271,16 @@ impl Case<'_> {
                 "Look up the vendor's error, and read the kernel's log (dmesg) at both ends.",
             ),
         };
-        Note::new(format!("{}: {cause}.", self.opening()), advice).proven(false)
+        FindingBuilder::new(format!("{}: {cause}.", self.opening()), advice).proven(false)
     }
 
     /// The note for a request that the peer's QP does not allow, whatever the region.
-    pub fn closed_to_it(&self) -> Option<Note> {
+    pub fn closed_to_it(&self) -> Option<FindingBuilder> {
         let (right, access) =
             (memory::right_for(self.error.request?.opcode)?, self.peer?.ep.settings.access?);
         let is_refused = matches!(self.error.status, REM_INV_REQ | REM_ACCESS) && access & right.bit == 0;
         is_refused.then(|| {
-            Note::new(
+            FindingBuilder::new(
                 format!("{}: the qp_access_flags of that QP lack {}.", self.opening(), right.name),
                 format!("Add {} to qp_access_flags where the peer moves its QP to INIT.", right.name),
             )

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::book::{Book, Key, Kind, Note};
 use super::completions::{Case, is_refusal, ran_out_of_retries};
-use super::scene::{Qp, Scene};
-use super::words::{self, hex};
+use super::context::{Qp, RuleContext};
+use super::describe::{self, hex};
+use super::store::{FindingBuilder, FindingStore, Key, Kind};
 use super::{STALLED_NS, memory};
 use crate::model::*;
 
@@ -36,55 +36,61 @@ enum Verdict<'a> {
 }
 
 impl Failures {
-    pub fn step(&mut self, scene: &Scene, book: &mut Book) {
-        for id in &scene.changed.forgotten {
+    pub fn step(&mut self, context: &RuleContext, store: &mut FindingStore) {
+        for id in &context.changed.forgotten {
             self.due.remove(id);
             self.alarms.remove(id);
             self.verdicts.remove(id);
         }
         let mut news = BTreeSet::new();
-        for Event { time_ns, subject, what } in scene.events {
-            let (Happening::AsyncError { event }, Some(id)) = (what, subject.object) else { continue };
-            if *event != AsyncEvent::PathMigErr && scene.world.eps.contains_key(&id) {
+        for Event { time_ns, subject, what } in context.events {
+            let (EventKind::AsyncError { event }, Some(id)) = (what, subject.object) else { continue };
+            if *event != AsyncEvent::PathMigErr && context.world.eps.contains_key(&id) {
                 self.alarms.entry(id).or_insert((*time_ns, *event));
                 news.insert(id);
             } else if let Some((kind, note)) = of_queue_or_device(*event) {
-                let note = || note(scene, id).with("event", event).of(subject.clone());
-                book.write(scene.world, kind.on(id), *time_ns, note);
+                let note = || note(context, id).with("event", event).of(subject.clone());
+                store.write(context.world, kind.on(id), *time_ns, note);
             }
         }
         let firsts =
             |activity: &EpActivity| activity.trouble.as_ref().map(|it| (it.first_error, it.first_flush));
-        for activity in scene.changed.activity.iter().filter(|activity| activity.trouble.is_some()) {
-            if firsts(activity) != scene.previous.activity.get(&activity.id).and_then(|it| firsts(it)) {
+        for activity in context.changed.activity.iter().filter(|activity| activity.trouble.is_some()) {
+            if firsts(activity) != context.previous.activity.get(&activity.id).and_then(|it| firsts(it)) {
                 news.insert(activity.id);
             }
         }
         let is_open = |ep: &Ep| ep.state == QpState::Err && ep.closed_ns.is_none();
-        news.extend(scene.changed.eps.iter().filter(|ep| is_open(ep)).map(|ep| ep.id));
+        news.extend(context.changed.eps.iter().filter(|ep| is_open(ep)).map(|ep| ep.id));
         news.extend(
-            self.due.extract_if(.., |_, at| *at <= scene.now_ns() || scene.is_last).map(|(id, _)| id),
+            self.due.extract_if(.., |_, at| *at <= context.now_ns() || context.is_last).map(|(id, _)| id),
         );
 
-        for qp in news.iter().filter_map(|id| scene.qp(*id)) {
-            let peer = self.judge(scene, book, qp);
+        for qp in news.iter().filter_map(|id| context.qp(*id)) {
+            let peer = self.judge(context, store, qp);
             // What was said of the other end was said without this evidence.
             if let Some(peer) =
                 peer.filter(|it| self.verdicts.contains_key(&it.ep.id) && !news.contains(&it.ep.id))
             {
-                self.judge(scene, book, peer);
+                self.judge(context, store, peer);
             }
         }
     }
 
     /// Writes or withdraws the finding of `qp`, and returns its peer.
-    fn judge<'a>(&mut self, scene: &'a Scene, book: &mut Book, qp: Qp<'a>) -> Option<Qp<'a>> {
+    fn judge<'a>(
+        &mut self,
+        context: &'a RuleContext,
+        store: &mut FindingStore,
+        qp: Qp<'a>,
+    ) -> Option<Qp<'a>> {
         let id = qp.ep.id;
-        let find_peer = || scene.peer(qp.ep, qp.first_error().map_or(scene.now_ns(), |error| error.time_ns));
+        let find_peer =
+            || context.peer(qp.ep, qp.first_error().map_or(context.now_ns(), |error| error.time_ns));
         // Retries run out on thousands of QPs at once, and the peer then matters only to the few that are listed.
         let peer =
             qp.first_error().is_none_or(|error| !ran_out_of_retries(error.status)).then(find_peer).flatten();
-        let key = match self.verdict(scene, book, qp, peer) {
+        let key = match self.verdict(context, store, qp, peer) {
             Verdict::Innocent => None,
             Verdict::Later(time_ns) => {
                 self.due.insert(id, time_ns);
@@ -92,7 +98,7 @@ impl Failures {
             }
             Verdict::Failed(case) => {
                 let key = case.kind().on(id);
-                book.write(scene.world, key, case.error.time_ns, || {
+                store.write(context.world, key, case.error.time_ns, || {
                     Case { peer: find_peer(), ..case }.note()
                 });
                 Some(key)
@@ -100,7 +106,7 @@ impl Failures {
             Verdict::Down { time_ns, alarm } => {
                 let is_access = alarm == Some(AsyncEvent::QpAccessErr);
                 let key = if is_access { Kind::RemoteAccess } else { Kind::QpFailed }.on(id);
-                book.write(scene.world, key, time_ns, || down(scene, qp, alarm));
+                store.write(context.world, key, time_ns, || down(context, qp, alarm));
                 Some(key)
             }
         };
@@ -110,11 +116,17 @@ impl Failures {
             None if qp.ep.reset_ns.is_some() => None,
             None => self.verdicts.remove(&id),
         };
-        old.filter(|old| Some(*old) != key).into_iter().for_each(|old| book.withdraw(old));
+        old.filter(|old| Some(*old) != key).into_iter().for_each(|old| store.withdraw(old));
         peer
     }
 
-    fn verdict<'a>(&self, scene: &'a Scene, book: &Book, qp: Qp<'a>, peer: Option<Qp<'a>>) -> Verdict<'a> {
+    fn verdict<'a>(
+        &self,
+        context: &'a RuleContext,
+        store: &FindingStore,
+        qp: Qp<'a>,
+        peer: Option<Qp<'a>>,
+    ) -> Verdict<'a> {
         let ep = qp.ep;
         // A sender whose request is refused learns more of it than the responder does.
         let is_refused = |peer: Qp| {
@@ -126,10 +138,10 @@ impl Failures {
             return if is_echo {
                 Verdict::Innocent
             } else {
-                Verdict::Failed(Case { scene, qp, peer, error })
+                Verdict::Failed(Case { context, qp, peer, error })
             };
         }
-        let is_overrun = |cq: Option<Id>| cq.is_some_and(|cq| book.has(Kind::CqOverrun.on(cq)));
+        let is_overrun = |cq: Option<Id>| cq.is_some_and(|cq| store.has(Kind::CqOverrun.on(cq)));
         if peer.is_some_and(is_refused) || is_overrun(ep.send_cq) || is_overrun(ep.recv_cq) {
             return Verdict::Innocent;
         }
@@ -145,39 +157,41 @@ impl Failures {
         if is_state_only {
             // Where we may have missed the call, only a QP that stays in the error state is worth a word.
             let is_left =
-                ep.state == QpState::Err && scene.ended_ns(ep).is_none_or(|ended_ns| ended_ns > due_ns);
+                ep.state == QpState::Err && context.ended_ns(ep).is_none_or(|ended_ns| ended_ns > due_ns);
             let may_be_disconnected = !qp.is_whole() && ep.settings.address.is_some();
-            let is_users = scene.world.process_of(ep.id).is_some_and(|process| process.pid.is_some());
+            let is_users = context.world.process_of(ep.id).is_some_and(|process| process.pid.is_some());
             if !is_left || may_be_disconnected || !is_users || ep.unconfirmed {
                 return Verdict::Innocent;
             }
         }
         match was_asked {
             true => Verdict::Innocent,
-            false if scene.now_ns() < due_ns && (is_state_only || !scene.is_last) => Verdict::Later(due_ns),
+            false if context.now_ns() < due_ns && (is_state_only || !context.is_last) => {
+                Verdict::Later(due_ns)
+            }
             false => Verdict::Down { time_ns, alarm: alarm.map(|(_, event)| *event) },
         }
     }
 }
 
-fn down(scene: &Scene, qp: Qp, alarm: Option<AsyncEvent>) -> Note {
-    let (peer, flush) = (words::peer(qp.ep), qp.trouble().and_then(|trouble| trouble.first_flush));
+fn down(context: &RuleContext, qp: Qp, alarm: Option<AsyncEvent>) -> FindingBuilder {
+    let (peer, flush) = (describe::peer(qp.ep), qp.trouble().and_then(|trouble| trouble.first_flush));
     let at_peer = "Trace the peer: its first error names the request.";
     let note = match (alarm, flush) {
-        (Some(AsyncEvent::QpAccessErr), _) => Note::new(
+        (Some(AsyncEvent::QpAccessErr), _) => FindingBuilder::new(
             format!("This QP refused a request of {peer} for its rkey, range or access right, and has stopped."),
             format!("{at_peer} {}", memory::STALE_KEY_ADVICE),
         ),
-        (Some(AsyncEvent::QpReqErr), _) => Note::new(
+        (Some(AsyncEvent::QpReqErr), _) => FindingBuilder::new(
             format!("This QP refused a request of {peer} as invalid, and has stopped."),
             format!("{at_peer} Check this QP's qp_access_flags and max_dest_rd_atomic, and that the path MTUs agree."),
         ),
-        (Some(event), _) => Note::new(
+        (Some(event), _) => FindingBuilder::new(
             format!("The device stopped this QP with {event}, and no completion says why."),
             "Read the kernel's log (dmesg) for the driver's report.",
         )
         .proven(false),
-        (None, Some(flush)) => Note::new(
+        (None, Some(flush)) => FindingBuilder::new(
             format!(
                 "Requests were flushed with {}, although we saw neither an error nor a close: likely this QP \
                  refused a request of {peer}, or failed before we attached.",
@@ -188,17 +202,17 @@ fn down(scene: &Scene, qp: Qp, alarm: Option<AsyncEvent>) -> Note {
         .proven(false)
         .with("wr_id", hex(flush.wr_id))
         .with_request(flush.request),
-        (None, None) => Note::new(
+        (None, None) => FindingBuilder::new(
             "This QP stays in the error state, and we saw no call that put it there. We cannot tell why.",
             format!("Launch the program under rdmatrace, with `--`, to catch the first error. If it is the target of {peer}, trace that end."),
         )
         .proven(false)
-        .severity(if qp.is_whole() && scene.engine != Engine::Passive { Severity::Error } else { Severity::Warning }),
+        .severity(if qp.is_whole() && context.engine.sees_calls() { Severity::Error } else { Severity::Warning }),
     };
     note.with("event", alarm).with("flushes", qp.counter(EpCounter::Flushes)).with_peer(qp.ep)
 }
 
-type Describe = fn(&Scene, Id) -> Note;
+type Describe = fn(&RuleContext, Id) -> FindingBuilder;
 
 /// The finding for an asynchronous error that is not a listed QP's.
 fn of_queue_or_device(event: AsyncEvent) -> Option<(Kind, Describe)> {
@@ -207,13 +221,19 @@ fn of_queue_or_device(event: AsyncEvent) -> Option<(Kind, Describe)> {
     Some(match event {
         AsyncEvent::CqErr => (Kind::CqOverrun, overrun),
         AsyncEvent::DeviceFatal => (Kind::LinkDown, |_, _| {
-            Note::new("The device had a fatal error or was reset, which ends every QP on it.", READ_THE_LOG)
+            FindingBuilder::new(
+                "The device had a fatal error or was reset, which ends every QP on it.",
+                READ_THE_LOG,
+            )
         }),
         AsyncEvent::SrqErr => (Kind::QpFailed, |_, _| {
-            Note::new("A shared receive queue failed, which stops every QP that uses it.", READ_THE_LOG)
+            FindingBuilder::new(
+                "A shared receive queue failed, which stops every QP that uses it.",
+                READ_THE_LOG,
+            )
         }),
         AsyncEvent::QpFatal | AsyncEvent::QpReqErr | AsyncEvent::QpAccessErr => (Kind::QpFailed, |_, _| {
-            Note::new(
+            FindingBuilder::new(
                 "The device stopped a QP that we had not listed yet.",
                 "Trace the peer: its first error names the request.",
             )
@@ -223,11 +243,11 @@ fn of_queue_or_device(event: AsyncEvent) -> Option<(Kind, Describe)> {
     })
 }
 
-fn overrun(scene: &Scene, cq: Id) -> Note {
-    let evd = scene.world.evds.get(&cq);
+fn overrun(context: &RuleContext, cq: Id) -> FindingBuilder {
+    let evd = context.world.evds.get(&cq);
     let (mut qps, mut depths) = (0, Some(0_u64));
-    for ep in scene.world.eps.values().filter(|ep| ep.send_cq == Some(cq) || ep.recv_cq == Some(cq)) {
-        if ep.life.destroyed_ns.is_none_or(|destroyed_ns| destroyed_ns >= scene.previous.time_ns) {
+    for ep in context.world.eps.values().filter(|ep| ep.send_cq == Some(cq) || ep.recv_cq == Some(cq)) {
+        if ep.life.destroyed_ns.is_none_or(|destroyed_ns| destroyed_ns >= context.previous.time_ns) {
             let fed = |its: Option<Id>, depth: u32| u64::from(if its == Some(cq) { depth } else { 0 });
             let depth = ep.limits.map(|it| fed(ep.send_cq, it.max_send_wr) + fed(ep.recv_cq, it.max_recv_wr));
             (qps, depths) = (qps + 1, depths.zip(depth).map(|(sum, depth)| sum + depth));
@@ -244,7 +264,7 @@ fn overrun(scene: &Scene, cq: Id) -> Note {
     };
     let advice = "Give the CQ as many entries as all the send and receive queues that complete on it, or signal \
                   fewer requests. The CQ and its QPs must be created anew.";
-    Note::new(summary, advice)
+    FindingBuilder::new(summary, advice)
         .with("cq", evd.map(|evd| evd.number))
         .with("cq_size", size)
         .with("qps", (qps > 0).then_some(qps))

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::STEP_NS;
-use super::book::{Book, Kind, Note};
-use super::scene::Scene;
-use super::words::duration;
+use super::context::RuleContext;
+use super::describe::duration;
+use super::store::{FindingBuilder, FindingStore, Kind};
 use crate::model::IaCounter::*;
 use crate::model::*;
 
@@ -69,27 +69,33 @@ struct Rise {
 pub struct Leaks(BTreeMap<(Id, usize), Rise>);
 
 impl Leaks {
-    pub fn step(&mut self, scene: &Scene, book: &mut Book) {
-        for ia in &scene.changed.ias {
+    pub fn step(&mut self, context: &RuleContext, store: &mut FindingStore) {
+        for ia in &context.changed.ias {
             for (place, resource) in RESOURCES.iter().enumerate() {
                 let before =
-                    scene.previous.ias.get(&ia.id).map_or((!ia.late).then_some(0), |it| resource.level(it));
+                    context.previous.ias.get(&ia.id).map_or((!ia.late).then_some(0), |it| resource.level(it));
                 if let Some(before) = before.filter(|before| resource.level(ia) > Some(*before)) {
-                    let from = (scene.previous.time_ns, before);
+                    let from = (context.previous.time_ns, before);
                     let rise = Rise { from, to: from, steps: 0, failed: ia.counters.get(CallsFailed) };
                     self.0.entry((ia.id, place)).or_insert(rise);
                 }
             }
         }
-        self.0.retain(|(id, place), rise| rise.follow(scene, book, *id, &RESOURCES[*place]).is_some());
+        self.0.retain(|(id, place), rise| rise.follow(context, store, *id, &RESOURCES[*place]).is_some());
     }
 }
 
 impl Rise {
     /// None once the rise is over.
-    fn follow(&mut self, scene: &Scene, book: &mut Book, id: Id, resource: &Resource) -> Option<()> {
-        let (ia, exited_ns) = (scene.world.ias.get(&id)?, scene.world.process_of(id)?.exited_ns);
-        let (level, now_ns) = (resource.level(ia)?, exited_ns.unwrap_or(scene.now_ns()));
+    fn follow(
+        &mut self,
+        context: &RuleContext,
+        store: &mut FindingStore,
+        id: Id,
+        resource: &Resource,
+    ) -> Option<()> {
+        let (ia, exited_ns) = (context.world.ias.get(&id)?, context.world.process_of(id)?.exited_ns);
+        let (level, now_ns) = (resource.level(ia)?, exited_ns.unwrap_or(context.now_ns()));
         let (key, waited_ns) =
             (Kind::ResourceLeak.on(id).about(resource.name), now_ns.saturating_sub(self.to.0));
         let sees_calls = ia.counters.get(resource.created).is_some();
@@ -97,21 +103,21 @@ impl Rise {
         if level > self.to.1 && waited_ns >= STEP_NS {
             (self.to, self.steps) = ((now_ns, level), self.steps.saturating_add(1));
             if self.steps >= LEAK_STEPS && level - self.from.1 >= LEAK_OBJECTS {
-                book.write(scene.world, key, now_ns, || self.note(ia, resource));
+                store.write(context.world, key, now_ns, || self.note(ia, resource));
             }
         } else if is_freed
-            || (level <= self.to.1 && waited_ns >= if book.has(key) { LEVEL_NS } else { STEP_NS })
+            || (level <= self.to.1 && waited_ns >= if store.has(key) { LEVEL_NS } else { STEP_NS })
         {
             // A leak that has used up the device levels off too.
             if is_freed || ia.counters.get(CallsFailed) == self.failed {
-                book.withdraw(key);
+                store.withdraw(key);
             }
             return None;
         }
         exited_ns.is_none().then_some(())
     }
 
-    fn note(&self, ia: &Ia, resource: &Resource) -> Note {
+    fn note(&self, ia: &Ia, resource: &Resource) -> FindingBuilder {
         let (rise, span_ns) = (self.to.1 - self.from.1, self.to.0.saturating_sub(self.from.0));
         let per_s = (rise as f64 * 1e9 / span_ns as f64).round();
         let (live, limit) = (ia.counters.get(resource.live).filter(|live| *live > 0), (resource.limit)(ia));
@@ -127,7 +133,7 @@ impl Rise {
             duration(span_ns),
             outlook.unwrap_or_default()
         );
-        Note::new(summary, resource.advice)
+        FindingBuilder::new(summary, resource.advice)
             .severity(Severity::Warning)
             .proven(false)
             .with("resource", resource.name)

@@ -1,8 +1,8 @@
 //! Holds a failed request against the region that its key names.
 
-use super::book::Note;
 use super::completions::Case;
-use super::words::{hex, moment};
+use super::describe::{hex, moment};
+use super::store::FindingBuilder;
 use crate::model::*;
 
 /// One of the `ibv_access_flags`.
@@ -53,46 +53,45 @@ impl Claim {
     }
 
     /// The latest region to bear the key before the failure.
-    fn region<'a>(&self, case: &Case<'a>) -> Option<&'a Region> {
-        let bears =
-            |it: &Region| it.ia == self.ia && self.key == if self.is_remote { it.rkey } else { it.lkey };
-        let regions = case.scene.world.regions.values().map(|region| &**region);
+    fn region<'a>(&self, case: &Case<'a>) -> Option<&'a Mr> {
+        let bears = |it: &Mr| it.ia == self.ia && self.key == if self.is_remote { it.rkey } else { it.lkey };
+        let regions = case.context.world.regions.values().map(|region| &**region);
         regions.filter(|it| bears(it)).rfind(|it| it.life.created_ns <= Some(case.error.time_ns))
     }
 
     /// What is wrong with it, if we can see anything.
-    fn fault(&self, case: &Case) -> Option<Note> {
+    fn fault(&self, case: &Case) -> Option<FindingBuilder> {
         let (opening, key) = (case.opening(), self.key_name());
         let whose = if self.is_remote { "the peer's" } else { "its" };
         let Some(region) = self.region(case) else {
-            let saw_all = case.scene.world.ias.get(&self.ia).is_some_and(|ia| !ia.late && !ia.devx);
+            let saw_all = case.context.world.ias.get(&self.ia).is_some_and(|ia| !ia.late && !ia.devx);
             let summary = format!(
                 "{opening}: {key} is of no region that we saw registered, so likely it is wrong or stale."
             );
-            return saw_all.then(|| Note::new(summary, STALE_KEY_ADVICE).proven(false));
+            return saw_all.then(|| FindingBuilder::new(summary, STALE_KEY_ADVICE).proven(false));
         };
         let end = |address: u64, length: u64| u128::from(address) + u128::from(length);
         let over = end(self.address, self.length.into()).saturating_sub(end(region.address, region.length));
         let bounds = "Check the offset and the length against the region, and that both ends agree on its size and base address.";
         let note = if let Some(gone_ns) = region.life.destroyed_ns.filter(|ns| *ns <= case.error.time_ns) {
-            Note::new(
+            FindingBuilder::new(
                 format!("{opening}: the region of {key} was deregistered at {}.", moment(gone_ns)),
                 STALE_KEY_ADVICE,
             )
         } else if let Some(right) = self.right.filter(|right| region.access & right.bit == 0) {
             let advice = format!("Add {} where that region is registered.", right.name);
-            Note::new(format!("{opening}: {whose} region lacks {}.", right.name), advice)
+            FindingBuilder::new(format!("{opening}: {whose} region lacks {}.", right.name), advice)
                 .with("missing_right", right.name)
         } else if self.address < region.address {
             let before = region.address - self.address;
-            Note::new(format!("{opening}: it starts {before} bytes before {whose} region."), bounds)
+            FindingBuilder::new(format!("{opening}: it starts {before} bytes before {whose} region."), bounds)
                 .with("before_bytes", before)
         } else if over > 0 {
             let summary = format!(
                 "{opening}: it ends {over} bytes past the end of {whose} region of {} bytes.",
                 region.length
             );
-            Note::new(summary, bounds).with("overshoot_bytes", u64::try_from(over).ok())
+            FindingBuilder::new(summary, bounds).with("overshoot_bytes", u64::try_from(over).ok())
         } else {
             return None;
         };
@@ -100,7 +99,7 @@ impl Claim {
     }
 }
 
-fn with_region(note: Note, region: Option<&Region>) -> Note {
+fn with_region(note: FindingBuilder, region: Option<&Mr>) -> FindingBuilder {
     let Some(region) = region else { return note };
     note.with("region_address", hex(region.address))
         .with("region_bytes", region.length)
@@ -109,7 +108,7 @@ fn with_region(note: Note, region: Option<&Region>) -> Note {
 }
 
 /// The note for status 10.
-pub fn remote(case: &Case) -> Note {
+pub fn remote(case: &Case) -> FindingBuilder {
     let claim = case.peer.zip(case.error.request).map(|(peer, request)| Claim {
         ia: peer.ep.ia,
         is_remote: true,
@@ -123,13 +122,13 @@ pub fn remote(case: &Case) -> Note {
     }
     let (opening, region) = (case.opening(), claim.and_then(|claim| claim.region(case)));
     let note = match region {
-        Some(_) => Note::new(
+        Some(_) => FindingBuilder::new(
             format!(
                 "{opening}, although the peer's region covers it and allows it: likely that is in another PD than the peer's QP."
             ),
             "Register the region in the protection domain of the QP. If it is GPU memory, check that it is still allocated.",
         ),
-        None => Note::new(
+        None => FindingBuilder::new(
             format!(
                 "{opening}: the peer refused its rkey, its range or its access right. We did not see that region, so we cannot tell which."
             ),
@@ -154,13 +153,13 @@ fn local_claim(case: &Case) -> Option<Claim> {
 }
 
 /// The note for a request whose own buffer is at fault, whatever its status.
-pub fn bad_buffer(case: &Case) -> Option<Note> {
+pub fn bad_buffer(case: &Case) -> Option<FindingBuilder> {
     let claim = local_claim(case).filter(|_| case.error.status.0 < 9)?;
     Some(claim.fault(case)?.with("address", hex(claim.address)).with("lkey", hex(claim.key)))
 }
 
 /// The note for status 4.
-pub fn local(case: &Case) -> Note {
+pub fn local(case: &Case) -> FindingBuilder {
     if let Some(note) = bad_buffer(case) {
         return note;
     }
@@ -169,13 +168,13 @@ pub fn local(case: &Case) -> Note {
     let bus = "If it is GPU memory, turn off PCIe ACS on the switches between the GPU and the card, and set the IOMMU to \
                pass through (iommu=pt) or, in a virtual machine, enable ATS.";
     let note = match (region, &claim) {
-        (Some(_), Some(Claim { length: 1.., .. })) => Note::new(
+        (Some(_), Some(Claim { length: 1.., .. })) => FindingBuilder::new(
             format!(
                 "{opening}, although its lkey is known and covers the buffer: likely the card cannot reach that memory."
             ),
             format!("{bus} Otherwise check that the region and the QP are in one PD."),
         ),
-        _ => Note::new(
+        _ => FindingBuilder::new(
             format!(
                 "{opening}: a buffer lies outside the region of its lkey, or the card cannot reach it. We did not see enough to tell which."
             ),

@@ -1,10 +1,10 @@
 //! The rules that name causes. Each family looks at what a frame changed, and at the few objects that it awaits.
 
 mod accounting;
-mod book;
 mod calls;
 mod completions;
-mod crawls;
+mod context;
+mod describe;
 mod failures;
 mod leaks;
 mod memory;
@@ -12,22 +12,22 @@ mod peers;
 mod ports;
 mod rails;
 mod refusals;
-mod scene;
+mod rnr_delay;
 mod setup;
 mod stalls;
+mod store;
 #[cfg(test)]
 mod tests;
 mod visibility;
-mod words;
 
+pub use describe::MEMLOCK_REMEDY;
 pub use ports::RECUR_NS;
 pub use stalls::STALLED_NS;
 pub use visibility::{bypass_remedy, obstacle};
-pub use words::MEMLOCK_REMEDY;
 
-use self::book::Book;
+use self::context::RuleContext;
 use self::peers::Peers;
-use self::scene::Scene;
+use self::store::FindingStore;
 use crate::model::{Engine, Finding, Frame, SECOND_NS, World};
 
 /// The span over which rates are compared: a second, less the jitter of frames.
@@ -36,12 +36,12 @@ const STEP_NS: u64 = SECOND_NS * 9 / 10;
 /// The findings so far, and what the rules remember.
 #[derive(Clone, Debug, Default)]
 pub struct Findings {
-    book: Book,
+    store: FindingStore,
     peers: Peers,
     ports: ports::Ports,
     setup: setup::Attempts,
     failures: failures::Failures,
-    crawls: crawls::Crawls,
+    rnr_delay: rnr_delay::RnrDelays,
     stalls: stalls::Stalls,
     refusals: refusals::Refusals,
     leaks: leaks::Leaks,
@@ -56,24 +56,24 @@ impl Findings {
         let difference = frame.key.then(|| world.frame_since(previous));
         let changed = difference.as_ref().unwrap_or(frame);
         self.peers.step(previous, changed);
-        let (events, is_last, peers, book) = (&frame.events[..], frame.last, &self.peers, &mut self.book);
-        let scene = &Scene { engine, previous, world, changed, events, is_last, peers };
-        // Causes come before their symptoms, which look in the book for them.
-        self.ports.step(scene, book);
-        self.setup.step(scene, book);
-        self.failures.step(scene, book);
-        self.crawls.step(scene, book);
-        self.stalls.step(scene, book, &self.crawls);
-        self.refusals.step(scene, book);
-        self.leaks.step(scene, book);
-        self.rails.step(scene, book);
-        visibility::step(scene, book);
-        self.accounting.step(scene, book);
-        changed.forgotten.iter().for_each(|id| book.forget(*id));
+        let (events, is_last, peers, store) = (&frame.events[..], frame.last, &self.peers, &mut self.store);
+        let context = &RuleContext { engine, previous, world, changed, events, is_last, peers };
+        // Causes come before their symptoms, which look in the store for them.
+        self.ports.step(context, store);
+        self.setup.step(context, store);
+        self.failures.step(context, store);
+        self.rnr_delay.step(context, store);
+        self.stalls.step(context, store, &self.rnr_delay);
+        self.refusals.step(context, store);
+        self.leaks.step(context, store);
+        self.rails.step(context, store);
+        visibility::step(context, store);
+        self.accounting.step(context, store);
+        changed.forgotten.iter().for_each(|id| store.forget(*id));
     }
 
     /// The gravest first, and among equals the earliest.
     pub fn list(&self) -> Vec<Finding> {
-        self.book.list()
+        self.store.list()
     }
 }

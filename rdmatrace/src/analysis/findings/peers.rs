@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::scene::Scene;
+use super::context::RuleContext;
 use crate::model::{Ep, Frame, Id, World};
 
 /// How many of the QPs that have borne a number are looked at, the latest first.
@@ -21,8 +21,8 @@ impl Peers {
     }
 
     /// The QP that `ep` named at `time_ns`. Like hosts use like numbers, so the address must agree too.
-    pub fn find(&self, scene: &Scene, ep: &Ep, time_ns: u64) -> Option<Id> {
-        let (settings, world) = (&ep.settings, scene.world);
+    pub fn find(&self, context: &RuleContext, ep: &Ep, time_ns: u64) -> Option<Id> {
+        let (settings, world) = (&ep.settings, context.world);
         let number = settings.peer_qp_num.filter(|_| ep.kind.is_connected())?;
         let device = |ep: &Ep| world.ias.get(&ep.ia).map(|ia| &ia.device);
         let is_named = |other: &Ep| match (&settings.peer_address, settings.peer_gid, settings.peer_lid) {
@@ -31,12 +31,12 @@ impl Peers {
             (_, Some(gid), _) => {
                 other.settings.gid.or(settings.gid.filter(|_| device(ep) == device(other))) == Some(gid)
             }
-            (.., Some(lid)) => other.settings.lid.or_else(|| scene.port_of(other)?.lid) == Some(lid),
+            (.., Some(lid)) => other.settings.lid.or_else(|| context.port_of(other)?.lid) == Some(lid),
             _ => false,
         };
         let coexisted = |other: &Ep| {
             other.life.created_ns <= Some(time_ns)
-                && scene.world.gone_ns(other).is_none_or(|gone_ns| Some(gone_ns) >= ep.life.created_ns)
+                && context.world.gone_ns(other).is_none_or(|gone_ns| Some(gone_ns) >= ep.life.created_ns)
         };
         let bearers = self.0.range((number, Id(0))..=(number, Id(u64::MAX))).rev().take(CANDIDATES);
         let mut named =

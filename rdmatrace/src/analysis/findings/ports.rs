@@ -6,8 +6,8 @@ use std::sync::Arc;
 use rdmatrace_common::catalogue::Concern;
 
 use super::STEP_NS;
-use super::book::{Book, Key, Kind, Note};
-use super::scene::Scene;
+use super::context::RuleContext;
+use super::store::{FindingBuilder, FindingStore, Key, Kind};
 use crate::model::*;
 
 /// Some waiting for credit is normal under load. This many ticks a second is congestion.
@@ -48,10 +48,10 @@ pub struct Ports {
 }
 
 impl Ports {
-    pub fn step(&mut self, scene: &Scene, book: &mut Book) {
-        for Event { time_ns, subject, what } in scene.events {
-            let Happening::PortState { from: Some(from), to } = what else { continue };
-            let Some(port) = subject.object.and_then(|id| scene.world.ports.get(&id)) else { continue };
+    pub fn step(&mut self, context: &RuleContext, store: &mut FindingStore) {
+        for Event { time_ns, subject, what } in context.events {
+            let EventKind::PortState { from: Some(from), to } = what else { continue };
+            let Some(port) = subject.object.and_then(|id| context.world.ports.get(&id)) else { continue };
             match (
                 is_active_state(from),
                 is_active_state(to),
@@ -62,23 +62,23 @@ impl Ports {
                 (false, true, Some(history)) => history.latest_ns = *time_ns,
                 _ => continue,
             }
-            self.write(scene, book, Kind::LinkDown, port, *time_ns);
+            self.write(context, store, Kind::LinkDown, port, *time_ns);
         }
-        for port in &scene.changed.ports {
-            for kind in self.troubles(scene, port) {
-                self.write(scene, book, kind, port, scene.now_ns());
+        for port in &context.changed.ports {
+            for kind in self.troubles(context, port) {
+                self.write(context, store, kind, port, context.now_ns());
             }
         }
-        if scene.now_ns().saturating_sub(self.step.0) >= STEP_NS {
-            self.step = (scene.now_ns(), scene.world.ports.clone());
+        if context.now_ns().saturating_sub(self.step.0) >= STEP_NS {
+            self.step = (context.now_ns(), context.world.ports.clone());
         }
     }
 
     /// What the counters of `port` that moved in this frame tell of.
-    fn troubles(&self, scene: &Scene, port: &Port) -> BTreeSet<Kind> {
-        let seconds = scene.now_ns().saturating_sub(self.step.0).max(SECOND_NS) as f64 / 1e9;
+    fn troubles(&self, context: &RuleContext, port: &Port) -> BTreeSet<Kind> {
+        let seconds = context.now_ns().saturating_sub(self.step.0).max(SECOND_NS) as f64 / 1e9;
         let [before, start] =
-            [&scene.previous.ports, &self.step.1].map(|then| then.get(&port.id).map(Arc::as_ref));
+            [&context.previous.ports, &self.step.1].map(|then| then.get(&port.id).map(Arc::as_ref));
         let mut kinds = BTreeSet::new();
         for (file, counter) in port.counters.iter().filter(|(_, it)| it.at_least > 0 && it.per_s.is_none()) {
             let gain = |then: Option<&Port>| {
@@ -105,23 +105,30 @@ impl Ports {
         kinds
     }
 
-    fn write(&mut self, scene: &Scene, book: &mut Book, kind: Kind, port: &Port, time_ns: u64) {
+    fn write(
+        &mut self,
+        context: &RuleContext,
+        store: &mut FindingStore,
+        kind: Kind,
+        port: &Port,
+        time_ns: u64,
+    ) {
         let key = kind.on(port.id);
         let history =
             self.histories.entry(key).or_insert(History { first_ns: time_ns, latest_ns: time_ns, times: 1 });
         if time_ns.saturating_sub(history.latest_ns) > RECUR_NS {
             history.times += 1;
-            book.withdraw(key);
+            store.withdraw(key);
         }
         history.latest_ns = history.latest_ns.max(time_ns);
-        book.write(scene.world, key, time_ns, || {
+        store.write(context.world, key, time_ns, || {
             let note = match kind {
                 Kind::LinkDown => down(port),
                 Kind::LinkErrors => errors(port),
                 _ => congestion(port),
             };
             let recurring = Some(*history).filter(|history| history.times > 1);
-            graded(scene, port, note)
+            graded(context, port, note)
                 .with("times", recurring.map(|history| history.times))
                 .with("first_s", recurring.map(|history| history.first_ns as f64 / 1e9))
         });
@@ -129,8 +136,8 @@ impl Ports {
 }
 
 /// Trouble on a port that the targets do not use is not theirs.
-fn graded(scene: &Scene, port: &Port, note: Note) -> Note {
-    let World { processes, ias, .. } = scene.world;
+fn graded(context: &RuleContext, port: &Port, note: FindingBuilder) -> FindingBuilder {
+    let World { processes, ias, .. } = context.world;
     let has_targets = !ias.is_empty() && processes.values().any(|process| process.named);
     match has_targets && ias.values().all(|ia| ia.device != port.device) {
         true => note.severity(Severity::Info).and("No traced process uses this device."),
@@ -146,8 +153,8 @@ fn moved(port: &Port, concern: Concern) -> Vec<(&str, PortMetric, u64)> {
 }
 
 /// A warning that says what each moved counter of `concern` means.
-fn counted(port: &Port, concern: Concern, opening: &str, advice: &str) -> Note {
-    let note = Note::new(opening, advice).severity(Severity::Warning);
+fn counted(port: &Port, concern: Concern, opening: &str, advice: &str) -> FindingBuilder {
+    let note = FindingBuilder::new(opening, advice).severity(Severity::Warning);
     let note = moved(port, concern).into_iter().fold(note, |note, (file, metric, gain)| {
         let meaning = metric.definition().help.split(". ").next().unwrap_or_default().trim_end_matches('.');
         note.and(&format!("{file} rose by {gain} ({meaning}).")).with(file, gain)
@@ -155,19 +162,19 @@ fn counted(port: &Port, concern: Concern, opening: &str, advice: &str) -> Note {
     moved(port, Concern::Retransmission).into_iter().fold(note, |note, (file, _, gain)| note.with(file, gain))
 }
 
-fn errors(port: &Port) -> Note {
+fn errors(port: &Port) -> FindingBuilder {
     let advice = "Reseat, clean or replace the cable and transceivers of this link, and read the switch's end of it \
                   (mlxlink, ibqueryerrors). Constraint errors come from partition keys instead.";
     counted(port, Concern::LinkError, "The link damages or drops packets.", advice)
 }
 
-fn congestion(port: &Port) -> Note {
+fn congestion(port: &Port) -> FindingBuilder {
     let advice = "Look for many senders to one receiver, a slow receiver or a link that trained at a lower speed. On RoCE, \
                   check that PFC and ECN cover this traffic class on every hop.";
     counted(port, Concern::Congestion, "The fabric does not take traffic as fast as it is offered.", advice)
 }
 
-fn down(port: &Port) -> Note {
+fn down(port: &Port) -> FindingBuilder {
     let (now, advice) = match port.state.as_deref() {
         _ if port.is_active() => (
             "is up again".to_owned(),
@@ -185,7 +192,7 @@ fn down(port: &Port) -> Note {
             "Check the cable, the switch's port and, on RoCE, that the interface is up (ip link).",
         ),
     };
-    Note::new(format!("The link went down, and {now}."), advice)
+    FindingBuilder::new(format!("The link went down, and {now}."), advice)
         .with("state", &port.state)
         .with("physical_state", &port.physical_state)
         .with("link_downed", port.gain(PortMetric::LinkDowned))

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::STEP_NS;
-use super::book::{Book, Kind, Note};
-use super::scene::Scene;
-use super::words::{bytes, duration};
+use super::context::RuleContext;
+use super::describe::{bytes, duration};
+use super::store::{FindingBuilder, FindingStore, Kind};
 use crate::analysis::Totals;
 use crate::model::*;
 
@@ -41,25 +41,25 @@ pub struct Rails {
 }
 
 impl Rails {
-    pub fn step(&mut self, scene: &Scene, book: &mut Book) {
-        let (world, span_ns) = (scene.world, scene.now_ns().saturating_sub(self.time_ns));
+    pub fn step(&mut self, context: &RuleContext, store: &mut FindingStore) {
+        let (world, span_ns) = (context.world, context.now_ns().saturating_sub(self.time_ns));
         if span_ns < STEP_NS || world.ports.len() < 2 {
             return;
         }
-        let old = std::mem::replace(self, Self { time_ns: scene.now_ns(), ..Self::default() });
+        let old = std::mem::replace(self, Self { time_ns: context.now_ns(), ..Self::default() });
         let mut processes: BTreeMap<Id, Vec<&Ia>> = BTreeMap::new();
         for ia in world.ias.values().filter(|ia| ia.devx || ia.counters.get(IaCounter::QpLive) != Some(0)) {
             processes.entry(ia.process).or_default().push(ia);
         }
         processes.retain(|id, ias| {
             ias.len() > 1
-                && scene.world.process_of(*id).is_some_and(|it| it.pid.is_some() && it.exited_ns.is_none())
+                && context.world.process_of(*id).is_some_and(|it| it.pid.is_some() && it.exited_ns.is_none())
         });
         let totals = if processes.is_empty() { BTreeMap::new() } else { Totals::by_ia(world) };
         for ias in processes.values() {
             let mut rails = Vec::new();
             for ia in ias {
-                let Some(port) = scene.port(ia.id, None) else { continue };
+                let Some(port) = context.port(ia.id, None) else { continue };
                 let both = |tx: Option<u64>, rx: Option<u64>| Some(tx?.saturating_add(rx.unwrap_or(0)));
                 let own = totals
                     .get(&ia.id)
@@ -98,7 +98,7 @@ impl Rails {
                 self.lags.insert(id, lag);
                 let for_ns = self.time_ns.saturating_sub(lag.since_ns);
                 if for_ns >= IMBALANCE_NS {
-                    book.write(world, Kind::RailImbalance.on(id), self.time_ns, || {
+                    store.write(world, Kind::RailImbalance.on(id), self.time_ns, || {
                         lag.note(port, busiest, for_ns).proven(is_own)
                     });
                 }
@@ -108,7 +108,7 @@ impl Rails {
 }
 
 impl Lag {
-    fn note(&self, port: &Port, busiest: &Port, for_ns: u64) -> Note {
+    fn note(&self, port: &Port, busiest: &Port, for_ns: u64) -> FindingBuilder {
         let (light, heavy) = (&port.device, &busiest.device);
         let summary = format!(
             "Over {}, {light} carried {} while {heavy}, a port of the same speed, carried {}.",
@@ -118,7 +118,7 @@ impl Lag {
         );
         let advice = "If the program should stripe evenly, check its choice of devices (NCCL_IB_HCA, UCX_NET_DEVICES, \
                       UCX_MAX_RNDV_RAILS), and the lighter port's errors, PCIe width and NUMA node.";
-        Note::new(summary, advice)
+        FindingBuilder::new(summary, advice)
             .severity(Severity::Warning)
             .with(&format!("{light}_bytes"), self.bytes)
             .with(&format!("{heavy}_bytes"), self.busiest_bytes)

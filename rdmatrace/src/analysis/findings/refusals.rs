@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::STALLED_NS;
-use super::book::{Book, Kind, Note};
+use super::context::{Qp, RuleContext};
+use super::describe;
 use super::failures::SETTLE_NS;
-use super::scene::{Qp, Scene};
-use super::words;
+use super::store::{FindingBuilder, FindingStore, Kind};
 use crate::model::*;
 
 /// A send queue that has taken nothing since it refused a post.
@@ -42,31 +42,33 @@ fn max_sges(limits: QpLimits, request: Request) -> u32 {
 }
 
 impl Refusals {
-    pub fn step(&mut self, scene: &Scene, book: &mut Book) {
-        for activity in &scene.changed.activity {
+    pub fn step(&mut self, context: &RuleContext, store: &mut FindingStore) {
+        for activity in &context.changed.activity {
             let Some(trouble) = activity.trouble.as_deref().filter(|it| it.last_refusal.is_some()) else {
                 continue;
             };
-            let Some(qp) = scene.world.eps.get(&activity.id).map(|ep| Qp { ep, activity }) else { continue };
+            let Some(qp) = context.world.eps.get(&activity.id).map(|ep| Qp { ep, activity }) else {
+                continue;
+            };
             // A QP that has failed or was closed refuses everything.
             let stopped_ns =
                 qp.first_error().or(trouble.first_flush).map(|it| it.time_ns).or(qp.ep.closed_ns);
             let refusals = [trouble.first_refusal, trouble.last_refusal].into_iter().flatten();
             let (posts, mut blocked_ns) = (activity.counters.posts(), None);
             let has_moved =
-                || scene.previous.activity.get(&activity.id).is_none_or(|it| it.counters.posts() != posts);
+                || context.previous.activity.get(&activity.id).is_none_or(|it| it.counters.posts() != posts);
             for refusal in refusals.filter(|it| stopped_ns.is_none_or(|ns| it.request.posted_ns < ns)) {
                 let (kind, time_ns) = (kind(qp.ep, &refusal), refusal.request.posted_ns);
                 let is_full = matches!(kind, Kind::SendQueueFull | Kind::CallFailed)
                     && matches!(refusal.errno.0, libc::ENOMEM | libc::ENOSPC);
                 let key = kind.on(activity.id).about("post");
                 match (is_full, refusal.accepted_since > 0) {
-                    (true, true) if book.has(key) && (kind == Kind::CallFailed || has_moved()) => {
-                        book.withdraw(key)
+                    (true, true) if store.has(key) && (kind == Kind::CallFailed || has_moved()) => {
+                        store.withdraw(key)
                     }
                     (true, true) => {}
                     (true, false) if kind == Kind::SendQueueFull => blocked_ns = blocked_ns.or(Some(time_ns)),
-                    (_, has_gone_on) => book.write(scene.world, key, time_ns, || {
+                    (_, has_gone_on) => store.write(context.world, key, time_ns, || {
                         let severity =
                             if has_gone_on || is_full { Severity::Warning } else { Severity::Error };
                         note(qp, kind, &refusal).severity(severity)
@@ -85,38 +87,38 @@ impl Refusals {
             }
         }
         self.0.retain(|id, blocked| {
-            (blocked.has_retried && scene.now_ns().saturating_sub(blocked.since_ns) <= STALLED_NS)
-                || scene.qp(*id).and_then(|qp| full(scene, book, qp, blocked.since_ns)).is_some()
+            (blocked.has_retried && context.now_ns().saturating_sub(blocked.since_ns) <= STALLED_NS)
+                || context.qp(*id).and_then(|qp| full(context, store, qp, blocked.since_ns)).is_some()
         });
     }
 }
 
 /// Writes the finding of a queue that has been full since `since_ns`, once that is more than flow control.
 /// None when there is nothing more to await.
-fn full(scene: &Scene, book: &mut Book, qp: Qp, since_ns: u64) -> Option<()> {
-    let (id, trouble, ended_ns) = (qp.ep.id, qp.trouble()?, scene.ended_ns(qp.ep));
+fn full(context: &RuleContext, store: &mut FindingStore, qp: Qp, since_ns: u64) -> Option<()> {
+    let (id, trouble, ended_ns) = (qp.ep.id, qp.trouble()?, context.ended_ns(qp.ep));
     let (first, last) = (trouble.first_refusal?, trouble.last_refusal?);
-    let age_ns = ended_ns.unwrap_or(scene.now_ns()).saturating_sub(since_ns);
+    let age_ns = ended_ns.unwrap_or(context.now_ns()).saturating_sub(since_ns);
     let is_due = match first.accepted_since {
-        0 => ended_ns.is_some() || age_ns > if scene.is_last { SETTLE_NS } else { STALLED_NS },
+        0 => ended_ns.is_some() || age_ns > if context.is_last { SETTLE_NS } else { STALLED_NS },
         _ => {
             age_ns > STALLED_NS
                 && qp.counter(EpCounter::SendWindow).is_some_and(|it| Some(it) >= last.depth.map(u64::from))
         }
     };
     let has_stalled =
-        [Kind::Stalled, Kind::ReceiverNotReady].iter().any(|kind| book.has(kind.on(id).about("stall")));
+        [Kind::Stalled, Kind::ReceiverNotReady].iter().any(|kind| store.has(kind.on(id).about("stall")));
     if is_due && !has_stalled && trouble.first_error.is_none() {
         let key = Kind::SendQueueFull.on(id).about("post");
-        book.write(scene.world, key, since_ns, || note(qp, Kind::SendQueueFull, &last));
+        store.write(context.world, key, since_ns, || note(qp, Kind::SendQueueFull, &last));
     }
     (!is_due && ended_ns.is_none()).then_some(())
 }
 
-fn note(qp: Qp, kind: Kind, refusal: &Refusal) -> Note {
+fn note(qp: Qp, kind: Kind, refusal: &Refusal) -> FindingBuilder {
     let (Refusal { errno, request, depth, signaled, batch, .. }, limits) = (*refusal, qp.ep.limits);
     let what =
-        if request.opcode == Opcode::Recv { "receive".to_owned() } else { words::request(Some(request)) };
+        if request.opcode == Opcode::Recv { "receive".to_owned() } else { describe::request(Some(request)) };
     let opening = format!("A {what} was refused with {errno}");
     let takes = |limit: Option<u32>| {
         limit.map_or("likely more than the QP takes".to_owned(), |it| format!("and the QP takes {it}"))
@@ -124,7 +126,7 @@ fn note(qp: Qp, kind: Kind, refusal: &Refusal) -> Note {
     let note = match kind {
         Kind::InlineTooLong => {
             let limit = limits.map(|limits| limits.max_inline_bytes);
-            Note::new(
+            FindingBuilder::new(
                 format!("{opening}: it has {} bytes inline, {}.", request.length, takes(limit)),
                 "Set IBV_SEND_INLINE only up to the max_inline_data that ibv_create_qp returned, or ask for more there.",
             )
@@ -132,7 +134,7 @@ fn note(qp: Qp, kind: Kind, refusal: &Refusal) -> Note {
         }
         Kind::TooManySges => {
             let limit = limits.map(|limits| max_sges(limits, request));
-            Note::new(
+            FindingBuilder::new(
                 format!("{opening}: it has {} SGEs, {}.", request.sges, takes(limit)),
                 "Ask for more in max_send_sge or max_recv_sge at ibv_create_qp, up to the device's max_sge, or split the request.",
             )
@@ -156,19 +158,19 @@ fn note(qp: Qp, kind: Kind, refusal: &Refusal) -> Note {
                     "Poll the CQ and post again, or keep no more than max_send_wr requests outstanding; ask for more at ibv_create_qp."
                 }
             };
-            Note::new(format!("{opening}: {cause}."), advice)
+            FindingBuilder::new(format!("{opening}: {cause}."), advice)
                 .with("depth", depth)
                 .with("signaled", signaled)
                 .with("batch", (batch > 1).then_some(batch))
                 .with("max_send_wr", limit)
         }
-        _ if matches!(errno.0, libc::ENOMEM | libc::ENOSPC) => Note::new(
+        _ if matches!(errno.0, libc::ENOMEM | libc::ENOSPC) => FindingBuilder::new(
             format!("{opening}: likely the receive queue is full."),
             "Keep no more than max_recv_wr receives posted, or ask for more at ibv_create_qp.",
         )
         .with("depth", depth)
         .with("max_recv_wr", limits.map(|limits| limits.max_recv_wr)),
-        _ => Note::new(
+        _ => FindingBuilder::new(
             format!("{opening}, on a QP of type {} that is now in {}.", qp.ep.kind, qp.ep.state),
             "Post sends only from RTS on, receives from INIT on and never to a QP with an SRQ, and only opcodes that the QP's type has.",
         ),

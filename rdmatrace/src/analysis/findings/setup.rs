@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::book::{Book, Key, Kind, Note};
-use super::scene::Scene;
-use super::{calls, words};
+use super::context::RuleContext;
+use super::store::{FindingBuilder, FindingStore, Key, Kind};
+use super::{calls, describe};
 use crate::model::*;
 
 /// A failure that is made good within this long was a way of finding a limit, or of waiting for a server.
@@ -27,26 +27,26 @@ struct Attempt {
 pub struct Attempts(BTreeMap<Key, Attempt>);
 
 /// Whether `event` is a failure or a success, and of what.
-fn attempt(scene: &Scene, event: &Event) -> Option<(bool, Key)> {
+fn attempt(context: &RuleContext, event: &Event) -> Option<(bool, Key)> {
     use ConnectionStep::*;
     let id = event.subject.object?;
     let call =
         |name: &str, state: Option<QpState>| Kind::CallFailed.on(id).about((name, state.map(|it| it as u8)));
     Some(match &event.what {
-        Happening::CallFailed { call: name, errno, arguments }
+        EventKind::CallFailed { call: name, errno, arguments }
             if !calls::only_asks(name, *errno, arguments) =>
         {
             (true, call(name, calls::state(arguments, "to_state")))
         }
-        Happening::CallRecovered { call: name } => (false, call(name, None)),
-        Happening::QpState { to, asked: true, .. } => (false, call(calls::MODIFY_QP, Some(*to))),
-        Happening::Connection(connection) => {
+        EventKind::CallRecovered { call: name } => (false, call(name, None)),
+        EventKind::QpState { to, asked: true, .. } => (false, call(calls::MODIFY_QP, Some(*to))),
+        EventKind::Connection(connection) => {
             let has_failed =
                 matches!(connection.step, Rejected | TimedOut | AddressFailed | RouteFailed | Failed);
             (has_failed || connection.step == Established).then_some(())?;
             (
                 has_failed,
-                Kind::ConnectFailed.on(scene.world.process_of(id)?.id).about(&connection.peer_address),
+                Kind::ConnectFailed.on(context.world.process_of(id)?.id).about(&connection.peer_address),
             )
         }
         _ => return None,
@@ -54,34 +54,35 @@ fn attempt(scene: &Scene, event: &Event) -> Option<(bool, Key)> {
 }
 
 impl Attempts {
-    pub fn step(&mut self, scene: &Scene, book: &mut Book) {
+    pub fn step(&mut self, context: &RuleContext, store: &mut FindingStore) {
         let mut touched = BTreeSet::new();
-        for event in scene.events {
-            if self.0.is_empty() && matches!(event.what, Happening::QpState { .. }) {
+        for event in context.events {
+            if self.0.is_empty() && matches!(event.what, EventKind::QpState { .. }) {
                 continue;
             }
-            match attempt(scene, event) {
+            match attempt(context, event) {
                 Some((true, tried)) => {
-                    let kind = if calls::is_memlock(scene, event) { Kind::MemlockLimit } else { tried.kind };
+                    let kind =
+                        if calls::is_memlock(context, event) { Kind::MemlockLimit } else { tried.kind };
                     let fresh =
                         || Attempt { first: Arc::new(event.clone()), key: tried, count: 0, latest_ns: 0 };
                     let attempt = self.0.entry(tried).or_insert_with(fresh);
                     if kind == Kind::MemlockLimit && attempt.key.kind != kind {
-                        book.withdraw(attempt.key);
+                        store.withdraw(attempt.key);
                         *attempt = Attempt { key: kind.on(tried.object), ..fresh() };
                     }
                     (attempt.count, attempt.latest_ns) = (attempt.count + 1, event.time_ns);
                     touched.insert(tried);
                 }
                 Some((false, tried)) => {
-                    self.0.remove(&tried).into_iter().for_each(|it| it.made_good(scene, book, event))
+                    self.0.remove(&tried).into_iter().for_each(|it| it.made_good(context, store, event))
                 }
                 None => {}
             }
         }
         let mut touched: Vec<&Attempt> = touched.iter().filter_map(|tried| self.0.get(tried)).collect();
         touched.sort_by_key(|attempt| attempt.first.time_ns);
-        touched.into_iter().for_each(|attempt| attempt.write(scene, book));
+        touched.into_iter().for_each(|attempt| attempt.write(context, store));
         while self.0.len() > ATTEMPTS_KEPT {
             self.0.pop_first();
         }
@@ -89,31 +90,31 @@ impl Attempts {
 }
 
 impl Attempt {
-    fn write(&self, scene: &Scene, book: &mut Book) {
-        book.write(scene.world, self.key, self.first.time_ns, || {
+    fn write(&self, context: &RuleContext, store: &mut FindingStore) {
+        store.write(context.world, self.key, self.first.time_ns, || {
             let note = match &self.first.what {
-                Happening::Connection(connection) => not_connected(connection),
-                _ => calls::note(scene, &self.first),
+                EventKind::Connection(connection) => not_connected(connection),
+                _ => calls::note(context, &self.first),
             };
             note.with("times", (self.count > 1).then_some(self.count)).of(self.first.subject.clone())
         });
     }
 
-    fn made_good(&self, scene: &Scene, book: &mut Book, success: &Event) {
+    fn made_good(&self, context: &RuleContext, store: &mut FindingStore, success: &Event) {
         // A smaller registration that succeeds does not lift the limit.
         let is_memlock = self.key.kind == Kind::MemlockLimit;
         if !is_memlock && success.time_ns.saturating_sub(self.latest_ns) <= RETRY_NS {
-            return book.withdraw(self.key);
+            return store.withdraw(self.key);
         }
-        if !is_memlock || !book.has(self.key) {
-            self.write(scene, book);
+        if !is_memlock || !store.has(self.key) {
+            self.write(context, store);
         }
-        let why = format!("A later attempt succeeded, at {}.", words::moment(success.time_ns));
-        book.soften(self.key, if is_memlock { Severity::Warning } else { Severity::Info }, &why);
+        let why = format!("A later attempt succeeded, at {}.", describe::moment(success.time_ns));
+        store.downgrade(self.key, if is_memlock { Severity::Warning } else { Severity::Info }, &why);
     }
 }
 
-fn not_connected(connection: &Connection) -> Note {
+fn not_connected(connection: &Connection) -> FindingBuilder {
     let peer = connection.peer_address.as_deref().unwrap_or("the peer");
     let reason = connection.reason.as_ref();
     let (cause, advice) = match (connection.step, reason.map(|reason| reason.code)) {
@@ -146,7 +147,7 @@ fn not_connected(connection: &Connection) -> Note {
         _ => ("failed during set-up", "Look for a failed call before this, here or at the peer."),
     };
     let why = reason.map(ToString::to_string).or(connection.errno.map(|errno| errno.to_string()));
-    Note::new(
+    FindingBuilder::new(
         format!("A connection with {peer} {cause}{}.", why.map(|why| format!(": {why}")).unwrap_or_default()),
         advice,
     )
@@ -154,5 +155,5 @@ fn not_connected(connection: &Connection) -> Note {
     .with("peer", &connection.peer_address)
     .with("step", connection.step)
     .with("reason", reason.map(|reason| format!("{} ({})", reason.name, reason.code)))
-    .with("after", connection.elapsed_ns.map(words::duration))
+    .with("after", connection.elapsed_ns.map(describe::duration))
 }

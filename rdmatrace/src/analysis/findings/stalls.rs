@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::book::{Book, Key, Kind, Note};
-use super::crawls::Crawls;
-use super::scene::{Qp, Scene, needs_receive};
-use super::words::{self, duration};
+use super::context::{Qp, RuleContext, needs_receive};
+use super::describe::{self, duration};
+use super::rnr_delay::RnrDelays;
+use super::store::{FindingBuilder, FindingStore, Key, Kind};
 use crate::model::*;
 
 /// A QP is stalled when a signaled request has waited this long, and nothing has completed meanwhile.
@@ -41,43 +41,48 @@ fn polls(world: &World, ep: &Ep) -> Option<u64> {
 }
 
 impl Stalls {
-    pub fn step(&mut self, scene: &Scene, book: &mut Book, crawls: &Crawls) {
-        let now_ns = scene.now_ns();
-        for activity in &scene.changed.activity {
+    pub fn step(&mut self, context: &RuleContext, store: &mut FindingStore, rnr_delay: &RnrDelays) {
+        let now_ns = context.now_ns();
+        for activity in &context.changed.activity {
             if activity.waiting.is_some() || !self.watches.is_empty() {
-                self.follow(scene, book, activity);
+                self.follow(context, store, activity);
             }
         }
         self.watches.retain(|id, watch| {
             now_ns.saturating_sub(watch.since_ns) <= STALLED_NS
-                || watch.verdict.is_some_and(|key| book.is_folded(key))
-                || scene.qp(*id).is_some_and(|qp| watch.judge(scene, book, qp, crawls))
+                || watch.verdict.is_some_and(|key| store.is_folded(key))
+                || context.qp(*id).is_some_and(|qp| watch.judge(context, store, qp, rnr_delay))
         });
     }
 
     /// Starts or ends the watch on a QP whose activity has changed.
-    fn follow(&mut self, scene: &Scene, book: &mut Book, activity: &EpActivity) {
+    fn follow(&mut self, context: &RuleContext, store: &mut FindingStore, activity: &EpActivity) {
         let (completed, has_failed) = (activity.last_success_ns(), activity.first_error().is_some());
         let waiting = activity.waiting.filter(|_| !has_failed);
         let since_ns = waiting.map(|request| request.posted_ns.max(completed.unwrap_or(0)));
         let old = self.watches.get(&activity.id).copied();
         // A request that was waiting already, and is not watched, has had its last word.
-        let is_settled = || scene.previous.activity.get(&activity.id).is_some_and(|it| it.waiting == waiting);
+        let is_settled =
+            || context.previous.activity.get(&activity.id).is_some_and(|it| it.waiting == waiting);
         if old.map(|old| old.since_ns) == since_ns || (old.is_none() && is_settled()) {
             return;
         }
         match old.and_then(|old| Some((old.verdict?, old.since_ns))) {
             // The error says more.
-            Some((key, _)) if has_failed => book.withdraw(key),
+            Some((key, _)) if has_failed => store.withdraw(key),
             Some((key, since_ns)) if completed > Some(since_ns) => {
-                book.soften(key, Severity::Warning, "It has completed since.")
+                store.downgrade(key, Severity::Warning, "It has completed since.")
             }
             _ => {}
         }
-        match since_ns.zip(scene.world.eps.get(&activity.id)) {
+        match since_ns.zip(context.world.eps.get(&activity.id)) {
             Some((since_ns, ep)) => {
-                let watch =
-                    Watch { since_ns, seen_ns: scene.now_ns(), polls: polls(scene.world, ep), verdict: None };
+                let watch = Watch {
+                    since_ns,
+                    seen_ns: context.now_ns(),
+                    polls: polls(context.world, ep),
+                    verdict: None,
+                };
                 self.watches.insert(activity.id, watch);
             }
             None => _ = self.watches.remove(&activity.id),
@@ -87,11 +92,17 @@ impl Stalls {
 
 impl Watch {
     /// Writes the finding of a QP whose request is old, and tells whether to go on watching it.
-    fn judge(&mut self, scene: &Scene, book: &mut Book, qp: Qp, crawls: &Crawls) -> bool {
-        let (ep, ended_ns) = (qp.ep, scene.ended_ns(qp.ep));
-        let until_ns = ended_ns.unwrap_or(scene.now_ns());
+    fn judge(
+        &mut self,
+        context: &RuleContext,
+        store: &mut FindingStore,
+        qp: Qp,
+        rnr_delay: &RnrDelays,
+    ) -> bool {
+        let (ep, ended_ns) = (qp.ep, context.ended_ns(qp.ep));
+        let until_ns = ended_ns.unwrap_or(context.now_ns());
         let age_ns = until_ns.saturating_sub(self.since_ns);
-        let is_explained = ep.send_cq.is_some_and(|cq| book.has(Kind::CqOverrun.on(cq)));
+        let is_explained = ep.send_cq.is_some_and(|cq| store.has(Kind::CqOverrun.on(cq)));
         let Some(request) = qp.activity.waiting.filter(|_| age_ns > STALLED_NS && !is_explained) else {
             return false;
         };
@@ -100,30 +111,31 @@ impl Watch {
             return false;
         }
         let is_timely = until_ns.saturating_sub(self.seen_ns) >= POLL_SPAN_NS;
-        let before = if is_timely { self.polls } else { polls(scene.previous, ep) };
-        let polls = gained(polls(scene.world, ep), before);
-        let is_armed =
-            send_cq(scene.world, ep).is_some_and(|cq| cq.get(EvdCounter::Arms) > cq.get(EvdCounter::Events));
+        let before = if is_timely { self.polls } else { polls(context.previous, ep) };
+        let polls = gained(polls(context.world, ep), before);
+        let is_armed = send_cq(context.world, ep)
+            .is_some_and(|cq| cq.get(EvdCounter::Arms) > cq.get(EvdCounter::Events));
         let is_unpolled = polls == Some(0) && !is_armed;
         let packets_per_s = qp.activity.packets.and_then(|packets| packets.tx_per_s);
         if packets_per_s >= Some(MOVING_PACKETS_PER_S) && !is_unpolled && self.verdict.is_none() {
             return ended_ns.is_none();
         }
         let stall = Stall {
-            scene,
+            context,
             qp,
-            peer: (!is_unpolled).then(|| scene.peer(ep, until_ns)).flatten(),
+            peer: (!is_unpolled).then(|| context.peer(ep, until_ns)).flatten(),
             request,
             age_ns,
             is_unpolled,
         };
         let deaf = stall
             .peer
-            .and_then(|peer| words::why_deaf(scene, ep, peer, self.since_ns.saturating_add(STALLED_NS)));
-        let is_rnr = !is_unpolled && deaf.is_none() && stall.may_be_rnr(crawls.is_told_to_wait(scene, ep));
+            .and_then(|peer| describe::why_deaf(context, ep, peer, self.since_ns.saturating_add(STALLED_NS)));
+        let is_rnr =
+            !is_unpolled && deaf.is_none() && stall.may_be_rnr(rnr_delay.is_told_to_wait(context, ep));
         let key = if is_rnr { Kind::ReceiverNotReady } else { Kind::Stalled }.on(ep.id).about("stall");
-        self.verdict.replace(key).filter(|old| *old != key).into_iter().for_each(|old| book.withdraw(old));
-        book.write(scene.world, key, self.since_ns.saturating_add(STALLED_NS), || {
+        self.verdict.replace(key).filter(|old| *old != key).into_iter().for_each(|old| store.withdraw(old));
+        store.write(context.world, key, self.since_ns.saturating_add(STALLED_NS), || {
             (if is_rnr { stall.not_ready() } else { stall.other(deaf) })
                 .with("age", duration(until_ns.saturating_sub(request.posted_ns)))
                 .with("cq_polled", polls.map(|polls| polls > 0))
@@ -139,7 +151,7 @@ impl Watch {
 
 /// A stalled request, with all that bears on it.
 struct Stall<'a> {
-    scene: &'a Scene<'a>,
+    context: &'a RuleContext<'a>,
     qp: Qp<'a>,
     peer: Option<Qp<'a>>,
     request: Request,
@@ -164,13 +176,13 @@ impl Stall<'_> {
     }
 
     fn opening(&self) -> String {
-        let (request, peer) = (words::request(Some(self.request)), words::peer(self.qp.ep));
+        let (request, peer) = (describe::request(Some(self.request)), describe::peer(self.qp.ep));
         format!("A {request} for {peer} has had no completion for {}", duration(self.age_ns))
     }
 
-    fn not_ready(&self) -> Note {
+    fn not_ready(&self) -> FindingBuilder {
         let likely = if self.peer_is_empty() { "" } else { "likely " };
-        Note::new(
+        FindingBuilder::new(
             format!("{}: {likely}the peer has no receive posted, and this QP keeps retrying.", self.opening()),
             "Find why the peer does not post receives: it may be stuck, or repost only after it has sent. With rnr_retry 7 \
              the wait never ends in an error.",
@@ -179,16 +191,16 @@ impl Stall<'_> {
         .with_rnr(self.qp, self.peer)
     }
 
-    fn other(&self, deaf: Option<String>) -> Note {
+    fn other(&self, deaf: Option<String>) -> FindingBuilder {
         let (opening, settings) = (self.opening(), &self.qp.ep.settings);
         if self.is_unpolled {
-            return Note::new(
+            return FindingBuilder::new(
                 format!("{opening}, because the program does not poll its CQ."),
                 "The request may well be done. Find what the polling thread is doing (gdb, py-spy): a lock, a GPU \
                  call or a blocked read. A program that reaps its completions late by design can ignore this.",
             );
         }
-        let down = self.scene.port_of(self.qp.ep).filter(|port| port.state.is_some() && !port.is_active());
+        let down = self.context.port_of(self.qp.ep).filter(|port| port.state.is_some() && !port.is_active());
         let seen = deaf.or(down.map(|_| "the local port is down".to_owned()));
         let cause = seen.as_deref().unwrap_or("likely the peer does not answer");
         let patience = match (settings.timeout, settings.ack_timeout_ns().zip(settings.retry_cnt)) {
@@ -205,7 +217,7 @@ impl Stall<'_> {
         };
         let advice =
             format!("Check that the peer is alive and its QP in RTR or RTS, then the path to it.{patience}");
-        Note::new(format!("{opening}: {cause}."), advice)
+        FindingBuilder::new(format!("{opening}: {cause}."), advice)
             .proven(seen.is_some())
             .with("timeout", settings.timeout)
             .with("retry_cnt", settings.retry_cnt)

@@ -1,7 +1,7 @@
 //! Why there is nothing to see: a target that opened no device, or traffic that makes no verbs call.
 
-use super::book::{Book, Kind, Note};
-use super::scene::Scene;
+use super::context::RuleContext;
+use super::store::{FindingBuilder, FindingStore, Kind};
 use crate::model::*;
 
 /// How long a target has to open a device before we say that it has not.
@@ -10,7 +10,7 @@ pub const OPENING_NS: u64 = 2 * SECOND_NS;
 pub const PASSIVE_PACKETS: u64 = 100;
 
 /// What keeps a process with these surroundings from RDMA, and the remedy.
-pub fn obstacle(surroundings: &Surroundings) -> Option<(&'static str, &'static str)> {
+pub fn obstacle(surroundings: &ProcessEnv) -> Option<(&'static str, &'static str)> {
     Some(if !surroundings.device_nodes {
         (
             "it sees no /dev/infiniband/uverbs node",
@@ -32,7 +32,7 @@ pub fn obstacle(surroundings: &Surroundings) -> Option<(&'static str, &'static s
 }
 
 /// Who bypasses the verbs calls among the libraries of a process, and the setting that stops it.
-pub fn bypass_remedy(surroundings: Option<&Surroundings>) -> String {
+pub fn bypass_remedy(surroundings: Option<&ProcessEnv>) -> String {
     const SETTINGS: [(&str, &str); 4] = [
         ("libuct_ib", "UCX's mlx5 transports do so: UCX_TLS=rc_v,ud_v makes them visible, at some cost."),
         ("libfabric", "libfabric does so on EFA: FI_EFA_USE_DATA_PATH_DIRECT=0 makes it visible."),
@@ -46,15 +46,15 @@ pub fn bypass_remedy(surroundings: Option<&Surroundings>) -> String {
     settings.chain(["Port counters still include this traffic."]).collect::<Vec<_>>().join(" ")
 }
 
-pub fn step(scene: &Scene, book: &mut Book) {
-    no_device(scene, book);
-    if scene.engine == Engine::Passive {
+pub fn step(context: &RuleContext, store: &mut FindingStore) {
+    no_device(context, store);
+    if !context.engine.sees_calls() {
         return;
     }
-    let unseen = |book: &mut Book, ia: Id, summary: &str, qp_num: Option<u32>| {
-        book.write(scene.world, Kind::NotVisible.on(ia), scene.now_ns(), || {
-            let surroundings = scene.world.process_of(ia).and_then(|process| process.surroundings.as_ref());
-            Note::new(summary, bypass_remedy(surroundings))
+    let unseen = |store: &mut FindingStore, ia: Id, summary: &str, qp_num: Option<u32>| {
+        store.write(context.world, Kind::NotVisible.on(ia), context.now_ns(), || {
+            let surroundings = context.world.process_of(ia).and_then(|process| process.surroundings.as_ref());
+            FindingBuilder::new(summary, bypass_remedy(surroundings))
                 .severity(Severity::Info)
                 .with(
                     "libraries",
@@ -63,10 +63,10 @@ pub fn step(scene: &Scene, book: &mut Book) {
                 .with("first_qp_num", qp_num)
         });
     };
-    for ia in &scene.changed.ias {
-        if ia.devx && !book.has(Kind::NotVisible.on(ia.id)) {
+    for ia in &context.changed.ias {
+        if ia.devx && !store.has(Kind::NotVisible.on(ia.id)) {
             unseen(
-                book,
+                store,
                 ia.id,
                 "The process drives queues itself, through DEVX, so their traffic makes no verbs call and is not counted.",
                 None,
@@ -74,26 +74,26 @@ pub fn step(scene: &Scene, book: &mut Book) {
         }
     }
     let rx = |activity: &EpActivity| activity.packets.and_then(|packets| packets.rx);
-    for activity in &scene.changed.activity {
+    for activity in &context.changed.activity {
         let Some(packets) = activity.packets else { continue };
         let posts =
             (packets.tx > Some(0) || packets.rx >= Some(PASSIVE_PACKETS)).then(|| activity.counters.posts());
         let is_silent =
             |posts| posts == Some(0) && activity.counters.get(EpCounter::RecvCompletions) == Some(0);
         let is_new =
-            || scene.previous.activity.get(&activity.id).and_then(|it| rx(it)) < Some(PASSIVE_PACKETS);
+            || context.previous.activity.get(&activity.id).and_then(|it| rx(it)) < Some(PASSIVE_PACKETS);
         match posts {
             Some(None) if packets.tx > Some(0) => {
-                let ep = scene
+                let ep = context
                     .world
                     .eps
                     .get(&activity.id)
-                    .filter(|ep| !ep.visible && !book.has(Kind::NotVisible.on(ep.ia)));
+                    .filter(|ep| !ep.visible && !store.has(Kind::NotVisible.on(ep.ia)));
                 let summary = "QPs of this process send packets without a verbs call, so only their packets are counted.";
-                ep.into_iter().for_each(|ep| unseen(book, ep.ia, summary, Some(ep.qp_num)));
+                ep.into_iter().for_each(|ep| unseen(store, ep.ia, summary, Some(ep.qp_num)));
             }
             Some(posts) if is_silent(posts) && packets.rx >= Some(PASSIVE_PACKETS) && is_new() => {
-                _ = target(scene, book, activity.id)
+                _ = target(context, store, activity.id)
             }
             _ => {}
         }
@@ -101,21 +101,21 @@ pub fn step(scene: &Scene, book: &mut Book) {
 }
 
 /// Says that the QP `id` serves one-sided requests, unless we see who makes them.
-fn target(scene: &Scene, book: &mut Book, id: Id) -> Option<()> {
-    let ep = scene.world.eps.get(&id)?;
+fn target(context: &RuleContext, store: &mut FindingStore, id: Id) -> Option<()> {
+    let ep = context.world.eps.get(&id)?;
     let key = Kind::NotVisible.on(ep.ia).about("target");
-    (!book.has(key) && scene.peer(ep, scene.now_ns()).is_none()).then_some(())?;
-    book.write(scene.world, key, scene.now_ns(), || {
+    (!store.has(key) && context.peer(ep, context.now_ns()).is_none()).then_some(())?;
+    store.write(context.world, key, context.now_ns(), || {
         let summary = "Peers read or write this process's memory, which takes no verbs call here, so only the packets are counted.";
-        Note::new(summary, "Trace the peer to see the requests.").severity(Severity::Info).with("first_qp_num", ep.qp_num).with_peer(ep)
+        FindingBuilder::new(summary, "Trace the peer to see the requests.").severity(Severity::Info).with("first_qp_num", ep.qp_num).with_peer(ep)
     });
     Some(())
 }
 
-fn no_device(scene: &Scene, book: &mut Book) {
-    let (world, now_ns) = (scene.world, scene.now_ns());
-    let is_due = scene.is_last || (now_ns >= OPENING_NS && scene.previous.time_ns < OPENING_NS);
-    let has_news = !scene.changed.processes.is_empty() || world.ias.len() != scene.previous.ias.len();
+fn no_device(context: &RuleContext, store: &mut FindingStore) {
+    let (world, now_ns) = (context.world, context.now_ns());
+    let is_due = context.is_last || (now_ns >= OPENING_NS && context.previous.time_ns < OPENING_NS);
+    let has_news = !context.changed.processes.is_empty() || world.ias.len() != context.previous.ias.len();
     if !is_due && !has_news {
         return;
     }
@@ -124,14 +124,14 @@ fn no_device(scene: &Scene, book: &mut Book) {
     for process in world.processes.values().filter(|process| process.named) {
         let key = Kind::NoRdma.on(process.id);
         if world.ias.values().any(|ia| ia.process == process.id || is_child(&ia.process)) {
-            book.withdraw(key);
-        } else if scene.is_last || (now_ns >= OPENING_NS && (is_due || book.has(key))) {
-            book.write(world, key, now_ns, || no_rdma(scene, process));
+            store.withdraw(key);
+        } else if context.is_last || (now_ns >= OPENING_NS && (is_due || store.has(key))) {
+            store.write(world, key, now_ns, || no_rdma(context, process));
         }
     }
 }
 
-fn no_rdma(scene: &Scene, process: &Process) -> Note {
+fn no_rdma(context: &RuleContext, process: &Process) -> FindingBuilder {
     let surroundings = process.surroundings.as_ref();
     let (cause, advice) = surroundings.and_then(obstacle).unwrap_or((
         "we cannot tell why",
@@ -139,8 +139,8 @@ fn no_rdma(scene: &Scene, process: &Process) -> Note {
          (NCCL_IB_DISABLE, NCCL_IB_HCA, UCX_TLS); and that `ibv_devices` finds a provider where it runs.",
     ));
     let is_proven =
-        scene.engine != Engine::Passive && surroundings.is_some_and(|it| !it.device_nodes || !it.active_port);
-    Note::new(format!("We saw the target open no RDMA device: {cause}."), advice)
+        context.engine.sees_calls() && surroundings.is_some_and(|it| !it.device_nodes || !it.active_port);
+    FindingBuilder::new(format!("We saw the target open no RDMA device: {cause}."), advice)
         .severity(Severity::Info)
         .proven(is_proven)
         .with("device_nodes", surroundings.map(|it| it.device_nodes))

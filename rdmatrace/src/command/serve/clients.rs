@@ -15,7 +15,7 @@ use nix::sys::socket::{setsockopt, sockopt};
 use nix::unistd::Uid;
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::os::caller::Caller;
+use crate::os::sudo_user::SudoUser;
 
 /// Beyond this many connections the oldest is closed, so that idle clients cannot use up our descriptors.
 const CONNECTIONS: usize = 64;
@@ -49,7 +49,7 @@ impl Connection {
 
     /// Whether the other end is root, the user that we run as, or the one who ran sudo.
     pub fn is_trusted(&self) -> bool {
-        let is_caller = |user: Uid| Caller::behind_sudo().is_some_and(|caller| caller.uid == user);
+        let is_caller = |user: Uid| SudoUser::behind_sudo().is_some_and(|caller| caller.uid == user);
         self.user().is_some_and(|user| user.is_root() || user == Uid::effective() || is_caller(user))
     }
 }

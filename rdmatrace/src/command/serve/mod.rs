@@ -18,9 +18,9 @@ use tokio::net::TcpListener;
 use tokio::sync::{OnceCell, watch};
 
 use self::clients::{Client, Deliveries, Entrance};
+use super::cli::LiveArgs;
 use super::live::{Run, Step};
 use crate::analysis::State;
-use crate::cli::LiveArgs;
 use crate::os::stream::{stderr, stdout};
 use crate::output::prometheus::{self, Exporter};
 use crate::output::{self, Format, Pattern};

@@ -10,7 +10,7 @@ use std::io;
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use aya::maps::MapData;
 use aya_obj::generated::bpf_prog_type::{self, BPF_PROG_TYPE_KPROBE};
 use aya_obj::generated::{BPF_F_RDONLY_PROG, BPF_F_SLEEPABLE, bpf_attach_type};
@@ -29,6 +29,7 @@ pub struct Loaded {
 impl Loaded {
     /// Creates the maps of the ELF file `bytes`, with the read-only `globals` set by name.
     pub fn new(bytes: &[u8], globals: &[(&str, &[u8])]) -> Result<Self> {
+        super::embedded::check(bytes)?;
         let mut object = Object::parse(bytes)?;
         object.patch_map_data(globals.iter().map(|(name, value)| (*name, (*value, true))).collect())?;
         let mut maps = HashMap::new();
@@ -95,7 +96,13 @@ impl Loaded {
 
     /// Takes the hash map `name`.
     pub fn hash<K, V>(&mut self, name: &str) -> Result<Hash<K, V>> {
-        Ok(Hash { map: self.take(name)?, types: PhantomData })
+        let map = self.take(name)?;
+        let sizes = map.info().map(|info| [info.key_size(), info.value_size()].map(|size| size as usize))?;
+        ensure!(
+            sizes == [size_of::<K>(), size_of::<V>()],
+            "the map {name} has other types than the tracer reads"
+        );
+        Ok(Hash { map, types: PhantomData })
     }
 }
 

@@ -6,10 +6,10 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use rdmatrace_common::kernel::{Address, Record, What, attribute, cm_state, event, state};
 
 use super::ledger::{Change, Ledger};
-use super::owners::Qp;
+use super::owners::QpRef;
 use crate::model::ConnectionStep::{self, *};
 use crate::model::IaCounter::{self, *};
-use crate::model::{Connection, Counter, EpCounter, Errno, Happening, Id, QpType, RejectReason};
+use crate::model::{Connection, Counter, EpCounter, Errno, EventKind, Id, QpType, RejectReason};
 use crate::source::draft::Draft;
 
 /// How many connections that have ended, or whose owner is not known, are kept for the messages still under way.
@@ -28,7 +28,7 @@ pub struct Owner {
 #[derive(Debug, Default)]
 struct Link {
     owner: Option<Owner>,
-    qp: Option<Qp>,
+    qp: Option<QpRef>,
     /// Its own address and its peer's, from the latest record that had them.
     addresses: Option<[Address; 2]>,
     /// When its request was sent or received.
@@ -164,7 +164,7 @@ impl Turn<'_> {
             errno: (record.status < 0).then(|| Errno(record.status.saturating_neg())),
         };
         let otherwise = owner.ia.unwrap_or(owner.process);
-        self.ledger.event(self.draft, record, self.link.qp, otherwise, Happening::Connection(connection));
+        self.ledger.event(self.draft, record, self.link.qp, otherwise, EventKind::Connection(connection));
     }
 
     /// A wildcard listener has no device, but has a part on each, and those count.
@@ -279,7 +279,7 @@ impl Turn<'_> {
             let is_starting = self.link.is_passive || record.what == What::Sent;
             // Otherwise it was connected before we watched. On iWARP, its start is never seen.
             let alive_ns = if is_starting || record.is_iwarp { self.time_ns() } else { 0 };
-            self.link.qp = Some(Qp { ia, qp_num: record.qp_num, alive_ns });
+            self.link.qp = Some(QpRef { ia, qp_num: record.qp_num, alive_ns });
             let peer_address = written(&record.peer_address).filter(|_| !self.is_datagram());
             self.change(Change::Claimed { address: written(&record.address), peer_address });
         }

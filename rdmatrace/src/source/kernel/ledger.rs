@@ -2,8 +2,8 @@
 
 use rdmatrace_common::kernel::Record;
 
-use super::owners::{Eps, Qp};
-use crate::model::{EpCounter, EvdCounter, Happening, Id, Subject};
+use super::owners::{Eps, QpRef};
+use crate::model::{EpCounter, EvdCounter, EventKind, Id, Subject};
 use crate::source::draft::{Draft, edit};
 
 /// How long a change waits for its EP. A QP that came and went between two netlink dumps never gets one.
@@ -34,7 +34,7 @@ pub enum Change {
 pub struct Ledger {
     /// Whether the probes see every change. If not, EPs are left to the rule for QPs without the CM.
     is_whole: bool,
-    waiting: Vec<(Qp, Change, Option<u64>)>,
+    waiting: Vec<(QpRef, Change, Option<u64>)>,
     eps: Eps,
 }
 
@@ -44,8 +44,8 @@ impl Ledger {
         Self { is_whole, ..Self::default() }
     }
 
-    /// Notes a change, for [`Self::settle`].
-    pub fn note(&mut self, qp: Option<Qp>, change: Change) {
+    /// Notes a change, for [`Self::apply_pending`].
+    pub fn note(&mut self, qp: Option<QpRef>, change: Change) {
         self.waiting.extend(qp.filter(|_| self.is_whole).map(|qp| (qp, change, None)));
     }
 
@@ -54,9 +54,9 @@ impl Ledger {
         &mut self,
         draft: &mut Draft,
         record: &Record,
-        qp: Option<Qp>,
+        qp: Option<QpRef>,
         otherwise: Id,
-        what: Happening,
+        what: EventKind,
     ) {
         let ep = qp.and_then(|qp| self.eps.find(&draft.world, qp));
         let subject =
@@ -65,7 +65,7 @@ impl Ledger {
     }
 
     /// Makes every change whose EP is listed. It ends a frame.
-    pub fn settle(&mut self, draft: &mut Draft) {
+    pub fn apply_pending(&mut self, draft: &mut Draft) {
         let (mut eps, now_ns) = (std::mem::take(&mut self.eps), draft.now());
         self.waiting.retain_mut(|(qp, change, since_ns)| match eps.find(&draft.world, *qp) {
             Some(id) => {

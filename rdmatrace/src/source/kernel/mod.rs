@@ -1,11 +1,11 @@
 //! What the kernel knows of connections and asynchronous errors, under every engine.
 
 mod connections;
-mod inbox;
 mod kprobe;
 mod ledger;
 mod owners;
 mod probes;
+mod ringbuf;
 
 use std::collections::HashSet;
 
@@ -13,14 +13,14 @@ use anyhow::Result;
 use rdmatrace_common::kernel::{Record, What};
 
 use self::connections::{Connections, Owner};
-use self::inbox::Inbox;
 use self::ledger::Ledger;
-use self::owners::Qp;
+use self::owners::QpRef;
 use self::probes::{Loadings, Probes};
+use self::ringbuf::RecordRing;
 use super::Source;
 use super::draft::{Draft, edit};
 use super::targets::Targets;
-use crate::model::{AsyncEvent, Counter, Engine, EvdCounter, Happening, Ia, IaCounter, Id};
+use crate::model::{AsyncEvent, Counter, Engine, EvdCounter, EventKind, Ia, IaCounter, Id};
 
 /// The modules that use ib_cm directly. The probes follow only the connections that are made through rdma_cm.
 const BELOW_RDMA_CM: [&str; 3] = ["ib_ipoib", "ib_srp", "ib_srpt"];
@@ -33,7 +33,7 @@ pub struct Kernel {
     launches: bool,
     /// The modules for which the probes were placed.
     loadings: Loadings,
-    probes: Option<(Probes, Inbox)>,
+    probes: Option<(Probes, RecordRing)>,
     connections: Connections,
     ledger: Ledger,
     /// The asynchronous errors that have had their event: the IA, the object's address and the error.
@@ -70,8 +70,8 @@ impl Kernel {
     }
 
     fn take_records(&mut self, draft: &mut Draft, targets: &mut Targets) {
-        let Some((_, inbox)) = &self.probes else { return };
-        let (records, lost) = (inbox.take(), inbox.lost());
+        let Some((_, ringbuf)) = &self.probes else { return };
+        let (records, lost) = (ringbuf.take(), ringbuf.lost());
         for record in &records {
             let owner = owners::process(draft, targets, record)
                 .map(|process| Owner { process, ia: owners::ia(draft, process, record) });
@@ -83,7 +83,7 @@ impl Kernel {
                 _ => self.connections.follow(draft, &mut self.ledger, record, owner),
             }
         }
-        self.ledger.settle(draft);
+        self.ledger.apply_pending(draft);
         blind_to_kernel_users(draft);
         if lost > 0 {
             let detail = format!(
@@ -109,23 +109,23 @@ impl Kernel {
         let key = queue.map_or(record.object ^ u64::from(record.qp_num) << 40, |Id(id)| id);
         if record.object == 0 || self.failures.insert((ia, key, record.code)) {
             let alive_ns = draft.moment(record.time_ns);
-            let qp = (record.qp_num != 0).then_some(Qp { ia, qp_num: record.qp_num, alive_ns });
+            let qp = (record.qp_num != 0).then_some(QpRef { ia, qp_num: record.qp_num, alive_ns });
             let otherwise = queue.filter(|_| qp.is_none()).unwrap_or(ia);
-            self.ledger.event(draft, record, qp, otherwise, Happening::AsyncError { event });
+            self.ledger.event(draft, record, qp, otherwise, EventKind::AsyncError { event });
         }
     }
 }
 
 /// Places the probes, and tells `draft` which counters they make known.
-fn attach(engine: Engine, launches: bool, draft: &mut Draft) -> Result<(Probes, Inbox)> {
+fn attach(engine: Engine, launches: bool, draft: &mut Draft) -> Result<(Probes, RecordRing)> {
     let mut probes = Probes::attach(launches)?;
     let logger = probes.logger();
-    let inbox = Inbox::open(&mut probes.object, logger)?;
+    let ringbuf = RecordRing::open(&mut probes.object, logger)?;
     // A connection that was made while the probes went in is only half seen.
-    inbox.take();
+    ringbuf.take();
     probes.counters().for_each(|counter| draft.blank_ia.set(counter, Some(0)));
     // Netlink does not tell which CQs a QP uses.
-    if probes.see_eps() && engine != Engine::Passive {
+    if probes.see_eps() && engine.sees_calls() {
         draft.blank_evd.set(EvdCounter::CmEvents, Some(0));
     }
     if let reasons @ [_, ..] = &probes.shortfalls()[..] {
@@ -133,7 +133,7 @@ fn attach(engine: Engine, launches: bool, draft: &mut Draft) -> Result<(Probes, 
             format!("some connection or asynchronous error counters are unknown: {}", reasons.join("; "));
         draft.world.health.note("kernel-probes", detail);
     }
-    Ok((probes, inbox))
+    Ok((probes, ringbuf))
 }
 
 /// Makes unknown what the probes cannot see of the kernel's own users: their asynchronous events bypass uverbs.

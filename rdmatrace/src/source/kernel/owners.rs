@@ -52,7 +52,7 @@ pub fn ia(draft: &mut Draft, process: Id, record: &Record) -> Option<Id> {
 
 /// A QP as the kernel names it. Numbers are reused, so it takes a moment at which the QP existed.
 #[derive(Clone, Copy, Debug)]
-pub struct Qp {
+pub struct QpRef {
     pub ia: Id,
     pub qp_num: u32,
     pub alive_ns: u64,
@@ -64,7 +64,7 @@ pub struct Eps(Option<HashMap<(Id, u32), Vec<Id>>>);
 
 impl Eps {
     /// The EP of `qp`, if some source has listed it.
-    pub fn find(&mut self, world: &World, qp: Qp) -> Option<Id> {
+    pub fn find(&mut self, world: &World, qp: QpRef) -> Option<Id> {
         let index = self.0.get_or_insert_with(|| {
             let mut index: HashMap<_, Vec<Id>> = HashMap::new();
             world.eps.values().for_each(|ep| index.entry((ep.ia, ep.qp_num)).or_default().push(ep.id));

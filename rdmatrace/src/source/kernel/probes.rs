@@ -11,14 +11,12 @@ use rdmatrace_common::kernel::Module::{self, *};
 use rdmatrace_common::kernel::{MEMBERS, Offsets};
 use zerocopy::IntoBytes;
 
-use super::inbox::Logger;
 use super::kprobe::Kprobes;
+use super::ringbuf::Logger;
 use crate::model::IaCounter::{self, *};
 use crate::source::bpf::{Loaded, sys};
 use crate::source::btf::Btf;
-use crate::source::capabilities;
-
-static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../objects/kernel.bpf.o");
+use crate::source::{capabilities, embedded};
 
 const MODULES: [(Module, &str); 4] =
     [(IbCore, "ib_core"), (RdmaCm, "rdma_cm"), (IbCm, "ib_cm"), (IbUverbs, "ib_uverbs")];
@@ -135,7 +133,7 @@ impl Probes {
             ("TRACER_NAMESPACE", namespace.as_bytes()),
             (aya_log::LEVEL, &log_level),
         ];
-        let object = Loaded::new(OBJECT, &globals)?;
+        let object = Loaded::new(embedded::KERNEL, &globals)?;
         let mut probes = Self { object, kprobes, programs: Vec::new(), missing: Vec::new() };
         for probe in PROBES {
             let unlocated = probe.modules.iter().find_map(|module| located[*module as usize].as_ref().err());

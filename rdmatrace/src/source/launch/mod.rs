@@ -19,7 +19,7 @@ use procfs::process::Process;
 pub use self::child::{Child, Signals};
 use self::inherited::Inherited;
 pub use self::inherited::was_ignored;
-use crate::os::caller::Caller;
+use crate::os::sudo_user::SudoUser;
 use crate::source::bpf::perf::{self, Lasts};
 
 /// Where a launched command writes.
@@ -85,7 +85,7 @@ pub fn start(command: Command, signals: Signals, gate: Option<u64>) -> Result<(C
             unsafe { child.pre_exec(|| Ok(unistd::setsid().map(drop)?)) };
         }
     }
-    if let Some(caller) = Caller::behind_sudo() {
+    if let Some(caller) = SudoUser::behind_sudo() {
         sudo::undo(caller, &mut child, &mut inherited)?;
     }
     // SAFETY: it makes only system calls, and allocates nothing.

@@ -13,8 +13,8 @@ use nix::unistd::Gid;
 use procfs::process::Process;
 
 use super::inherited::{Inherited, limits_of};
-use crate::os::caller::Caller;
 use crate::os::stream::stderr;
+use crate::os::sudo_user::SudoUser;
 use crate::source::capabilities;
 
 /// The variables that sudo sets by itself, besides those that begin with `SUDO_`.
@@ -32,7 +32,7 @@ struct Ancestry {
     shell: Option<Process>,
 }
 
-fn ancestry(caller: Caller) -> Option<Ancestry> {
+fn ancestry(caller: SudoUser) -> Option<Ancestry> {
     let parent = |child: &Process| Process::new(child.stat().ok()?.ppid).ok();
     let is_sudo = |process: &Process| process.stat().is_ok_and(|stat| stat.comm == "sudo");
     let mut line = iter::successors(Process::myself().ok(), parent).peekable();
@@ -52,8 +52,8 @@ fn environment(ancestry: &Ancestry) -> Option<HashMap<OsString, OsString>> {
     Some(callers)
 }
 
-/// Sets `command` and `inherited` up to run as `caller`, and says what cannot be had back.
-pub fn undo(caller: Caller, command: &mut process::Command, inherited: &mut Inherited) -> Result<()> {
+/// Sets `command` and `inherited` up to run as `sudo_user`, and says what cannot be had back.
+pub fn undo(caller: SudoUser, command: &mut process::Command, inherited: &mut Inherited) -> Result<()> {
     let (ancestry, account, mut lost) = (ancestry(caller), caller.account()?, Vec::new());
     let mut groups: Vec<Gid> =
         iter::once(caller.gid).chain(account.iter().flat_map(|it| it.groups.clone())).collect();

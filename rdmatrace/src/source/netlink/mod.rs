@@ -97,7 +97,7 @@ impl View {
             self.devices.values_mut().map(|it| it.publish(draft, self.engine, self.interval, last)).sum();
         let orphans: usize = self.devices.values().map(|tracks| tracks.orphans).sum();
         let health = &mut draft.world.health;
-        if self.engine == Engine::Passive {
+        if !self.engine.sees_calls() {
             health.complete = false;
         } else if bypassing > 0 {
             health.note(
@@ -107,13 +107,13 @@ impl View {
         } else if draft.world.eps.values().all(|ep| ep.visible) {
             health.withdraw("qps-not-visible");
         }
-        if orphans > 0 && (targets.scope == Scope::Host || self.engine == Engine::Passive) {
+        if orphans > 0 && (targets.scope == Scope::Host || !self.engine.sees_calls()) {
             health.note("qps-without-owner", "some QPs are not listed: the threads that made them have exited, or /proc hides them from this user; --pid N with the probe engine finds a process's own");
         }
     }
 
     fn take_in(&mut self, draft: &mut Draft, targets: &mut Targets, device: &Device, span: &Span) {
-        let is_passive = self.engine == Engine::Passive;
+        let is_passive = !self.engine.sees_calls();
         let arrival = if self.has_baseline { Arrival::Since } else { Arrival::Before };
         let mut listed = self.users.meet(draft, targets, device, span, is_passive.then_some(arrival));
         let tracks = self.devices.entry(device.name.clone()).or_default();

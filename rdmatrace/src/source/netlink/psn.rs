@@ -75,7 +75,7 @@ struct Direction {
 
 impl Direction {
     /// Counts the advances that `load` bears out, and tells whether it gave up on one.
-    fn settle(&mut self, load: &Load, now_ns: u64) -> bool {
+    fn confirm_advances(&mut self, load: &Load, now_ns: u64) -> bool {
         let mut gave_up = false;
         self.doubted.retain(|advance| {
             let carried = load.packets.zip(advance.floor).map(|(now, floor)| now.saturating_sub(floor));
@@ -140,7 +140,7 @@ impl Psns {
                     }
                 },
             }
-            self.partial |= direction.settle(load, read_ns);
+            self.partial |= direction.confirm_advances(load, read_ns);
         }
     }
 
@@ -167,7 +167,7 @@ impl Psns {
     /// The counts of a QP that has gone, and may have moved since its last reading.
     pub fn finish(&mut self, load: &Load) -> Packets {
         for direction in &mut self.directions {
-            direction.settle(load, 0);
+            direction.confirm_advances(load, 0);
             self.partial |= direction.psn.is_some();
         }
         Packets { tx_per_s: None, rx_per_s: None, ..self.packets(Duration::MAX, true) }

@@ -10,7 +10,7 @@ use crate::source::draft::{edit, monotonic_ns};
 const PID: u32 = 4242;
 
 /// A target with one IA, and a clock that only the test moves.
-struct Scene {
+struct Harness {
     draft: Draft,
     view: View,
     ia: Id,
@@ -28,7 +28,7 @@ fn qp(qp_num: u32, state: QpState, send_psn: u32) -> Qp {
     }
 }
 
-impl Scene {
+impl Harness {
     fn new(engine: Engine) -> Self {
         let mut draft = Draft::default();
         draft.start_ns = monotonic_ns();
@@ -86,106 +86,106 @@ impl Scene {
 
 #[test]
 fn a_dump_tells_of_a_failure_but_undoes_no_later_change() {
-    let mut scene = Scene::new(Engine::Probe);
-    let [failed, reset, destroyed] = [1, 2, 3].map(|qp_num| scene.ep(qp_num, Some(0)));
-    scene.draft.set_state(scene.after_the_dump(), reset, QpState::Reset, true);
-    scene.draft.end(scene.after_the_dump(), destroyed);
-    scene.frame(&[1, 2, 3].map(|qp_num| qp(qp_num, QpState::Err, 0)));
-    let states = [failed, reset, destroyed].map(|id| scene.draft.world.eps[&id].state);
+    let mut harness = Harness::new(Engine::Probe);
+    let [failed, reset, destroyed] = [1, 2, 3].map(|qp_num| harness.ep(qp_num, Some(0)));
+    harness.draft.set_state(harness.after_the_dump(), reset, QpState::Reset, true);
+    harness.draft.end(harness.after_the_dump(), destroyed);
+    harness.frame(&[1, 2, 3].map(|qp_num| qp(qp_num, QpState::Err, 0)));
+    let states = [failed, reset, destroyed].map(|id| harness.draft.world.eps[&id].state);
     assert_eq!(states, [QpState::Err, QpState::Reset, QpState::Rts]);
-    assert_eq!(scene.draft.world.eps.len(), 3);
+    assert_eq!(harness.draft.world.eps.len(), 3);
 }
 
 #[test]
 fn a_dump_does_not_undo_a_call_that_was_under_way() {
-    let mut scene = Scene::new(Engine::Probe);
-    let id = scene.ep(1, Some(0));
-    scene.draft.set_state(500 * SECOND_NS - 1000, id, QpState::Reset, true);
-    scene.frame(&[qp(1, QpState::Err, 0)]);
-    assert_eq!(scene.draft.world.eps[&id].state, QpState::Reset);
+    let mut harness = Harness::new(Engine::Probe);
+    let id = harness.ep(1, Some(0));
+    harness.draft.set_state(500 * SECOND_NS - 1000, id, QpState::Reset, true);
+    harness.frame(&[qp(1, QpState::Err, 0)]);
+    assert_eq!(harness.draft.world.eps[&id].state, QpState::Reset);
 }
 
 #[test]
 fn a_reset_between_two_dumps_is_no_traffic() {
-    let mut scene = Scene::new(Engine::Probe);
-    let id = scene.ep(1, Some(0));
-    scene.frame(&[qp(1, QpState::Rts, 10)]);
-    scene.draft.set_state(scene.now_ns, id, QpState::Reset, true);
-    scene.draft.set_state(scene.now_ns + 1, id, QpState::Rts, true);
-    scene.frame(&[qp(1, QpState::Rts, 500_000)]);
-    scene.frame(&[qp(1, QpState::Rts, 500_007)]);
-    assert_eq!(scene.sent(id), Some(7));
+    let mut harness = Harness::new(Engine::Probe);
+    let id = harness.ep(1, Some(0));
+    harness.frame(&[qp(1, QpState::Rts, 10)]);
+    harness.draft.set_state(harness.now_ns, id, QpState::Reset, true);
+    harness.draft.set_state(harness.now_ns + 1, id, QpState::Rts, true);
+    harness.frame(&[qp(1, QpState::Rts, 500_000)]);
+    harness.frame(&[qp(1, QpState::Rts, 500_007)]);
+    assert_eq!(harness.sent(id), Some(7));
 }
 
 #[test]
 fn an_ias_packets_outlast_the_listing_of_its_eps() {
-    let mut scene = Scene::new(Engine::Probe);
-    let [old, _] = [1, 2].map(|qp_num| scene.ep(qp_num, Some(0)));
+    let mut harness = Harness::new(Engine::Probe);
+    let [old, _] = [1, 2].map(|qp_num| harness.ep(qp_num, Some(0)));
     for psn in [0, 7] {
-        scene.frame(&[1, 2].map(|qp_num| qp(qp_num, QpState::Rts, psn * qp_num)));
+        harness.frame(&[1, 2].map(|qp_num| qp(qp_num, QpState::Rts, psn * qp_num)));
     }
-    scene.draft.forget(old);
-    assert_eq!(crate::analysis::Totals::by_ia(&scene.draft.world)[&scene.ia].packets.tx, Some(7 + 14));
+    harness.draft.forget(old);
+    assert_eq!(crate::analysis::Totals::by_ia(&harness.draft.world)[&harness.ia].packets.tx, Some(7 + 14));
 }
 
 #[test]
 fn only_a_qp_that_the_verbs_source_still_lacks_a_frame_later_is_listed() {
-    let mut scene = Scene::new(Engine::Probe);
+    let mut harness = Harness::new(Engine::Probe);
     let qps = [1, 2].map(|qp_num| qp(qp_num, QpState::Rts, 0));
-    scene.frame(&qps);
-    assert!(scene.draft.world.eps.is_empty());
-    scene.ep(1, Some(0));
-    scene.frame(&qps);
+    harness.frame(&qps);
+    assert!(harness.draft.world.eps.is_empty());
+    harness.ep(1, Some(0));
+    harness.frame(&qps);
     assert_eq!(
-        Vec::from_iter(scene.draft.world.eps.values().map(|ep| (ep.qp_num, ep.visible))),
+        Vec::from_iter(harness.draft.world.eps.values().map(|ep| (ep.qp_num, ep.visible))),
         [(1, true), (2, false)]
     );
-    let ours = scene.draft.ep(scene.ia, 2).unwrap().id;
-    assert_eq!(scene.draft.world.activity[&ours].counters.posts(), None);
-    scene.frame(&[]);
+    let ours = harness.draft.ep(harness.ia, 2).unwrap().id;
+    assert_eq!(harness.draft.world.activity[&ours].counters.posts(), None);
+    harness.frame(&[]);
     assert_eq!(
-        Vec::from_iter(scene.draft.world.eps.values().map(|ep| ep.life.destroyed_ns.is_some())),
+        Vec::from_iter(harness.draft.world.eps.values().map(|ep| ep.life.destroyed_ns.is_some())),
         [false, true]
     );
 }
 
 #[test]
 fn only_an_idle_find_that_the_kernel_never_had_is_forgotten() {
-    let mut scene = Scene::new(Engine::Probe);
-    let [_stale, busy, once_real] = [1, 2, 3].map(|qp_num| scene.ep(qp_num, None));
-    let created = scene.ep(4, Some(0));
-    edit(&mut scene.draft.world.activity, busy).unwrap().counters.add(EpCounter::PostRecv, 1);
-    scene.frame(&[qp(3, QpState::Rts, 0)]);
-    scene.frame(&[]);
-    assert_eq!(Vec::from_iter(scene.draft.world.eps.keys().copied()), [busy, once_real, created]);
+    let mut harness = Harness::new(Engine::Probe);
+    let [_stale, busy, once_real] = [1, 2, 3].map(|qp_num| harness.ep(qp_num, None));
+    let created = harness.ep(4, Some(0));
+    edit(&mut harness.draft.world.activity, busy).unwrap().counters.add(EpCounter::PostRecv, 1);
+    harness.frame(&[qp(3, QpState::Rts, 0)]);
+    harness.frame(&[]);
+    assert_eq!(Vec::from_iter(harness.draft.world.eps.keys().copied()), [busy, once_real, created]);
 }
 
 #[test]
 fn only_a_qp_that_keeps_sending_without_a_post_is_not_visible() {
-    let mut scene = Scene::new(Engine::Probe);
+    let mut harness = Harness::new(Engine::Probe);
     let [bypassing, posting, retrying, draining] = [Some(0), Some(0), None, None].map(|created_ns| {
-        let qp_num = scene.draft.world.eps.len() as u32;
-        scene.ep(qp_num, created_ns)
+        let qp_num = harness.draft.world.eps.len() as u32;
+        harness.ep(qp_num, created_ns)
     });
     for (id, counter) in [(posting, EpCounter::PostWrite), (draining, EpCounter::SendCompletions)] {
-        edit(&mut scene.draft.world.activity, id).unwrap().counters.add(counter, 1);
+        edit(&mut harness.draft.world.activity, id).unwrap().counters.add(counter, 1);
     }
     for step in 0..8 {
         let psns = [step * 100, step * 100, 50 - step % 2 * 20, step * 100];
-        scene.frame(&Vec::from_iter((0..).zip(psns).map(|(qp_num, psn)| qp(qp_num, QpState::Rts, psn))));
+        harness.frame(&Vec::from_iter((0..).zip(psns).map(|(qp_num, psn)| qp(qp_num, QpState::Rts, psn))));
     }
-    let visible = [bypassing, posting, retrying, draining].map(|id| scene.draft.world.eps[&id].visible);
+    let visible = [bypassing, posting, retrying, draining].map(|id| harness.draft.world.eps[&id].visible);
     assert_eq!(visible, [false, true, true, true]);
-    assert_eq!(scene.draft.world.health.gaps[0].id, "qps-not-visible");
+    assert_eq!(harness.draft.world.health.gaps[0].id, "qps-not-visible");
 }
 
 #[test]
 fn live_counts_fill_in_only_what_is_unknown() {
-    let mut scene = Scene::new(Engine::Probe);
-    edit(&mut scene.draft.world.ias, scene.ia).unwrap().counters.set(IaCounter::PdLive, Some(9));
-    scene.frame(&[qp(1, QpState::Rts, 0)]);
-    scene.frame(&[qp(1, QpState::Rts, 0), qp(2, QpState::Rts, 0)]);
-    let counters = scene.draft.world.ias[&scene.ia].counters;
+    let mut harness = Harness::new(Engine::Probe);
+    edit(&mut harness.draft.world.ias, harness.ia).unwrap().counters.set(IaCounter::PdLive, Some(9));
+    harness.frame(&[qp(1, QpState::Rts, 0)]);
+    harness.frame(&[qp(1, QpState::Rts, 0), qp(2, QpState::Rts, 0)]);
+    let counters = harness.draft.world.ias[&harness.ia].counters;
     assert_eq!(
         [IaCounter::PdLive, IaCounter::QpLive, IaCounter::QpCreate].map(|it| counters.get(it)),
         [Some(9), Some(2), None]
@@ -194,10 +194,11 @@ fn live_counts_fill_in_only_what_is_unknown() {
 
 #[test]
 fn a_number_that_comes_back_in_another_domain_is_another_qp() {
-    let mut scene = Scene::new(Engine::Passive);
+    let mut harness = Harness::new(Engine::Passive);
     for (pd, psn) in [(1, 0), (1, 5), (2, 7000)] {
-        scene.frame(&[Qp { pd: Some(pd), ..qp(1, QpState::Rts, psn) }]);
+        harness.frame(&[Qp { pd: Some(pd), ..qp(1, QpState::Rts, psn) }]);
     }
-    let eps = scene.draft.world.eps.values().map(|ep| (ep.life.destroyed_ns.is_some(), scene.sent(ep.id)));
+    let eps =
+        harness.draft.world.eps.values().map(|ep| (ep.life.destroyed_ns.is_some(), harness.sent(ep.id)));
     assert_eq!(Vec::from_iter(eps), [(true, Some(5)), (false, Some(0))]);
 }

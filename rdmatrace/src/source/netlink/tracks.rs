@@ -192,7 +192,7 @@ impl Tracks {
             let Some(id) = track.ep else { continue };
             let packets = track.psns.packets(interval, last);
             track.publish(draft, packets);
-            if engine != Engine::Passive && track.bypasses_verbs(draft) {
+            if engine.sees_calls() && track.bypasses_verbs(draft) {
                 bypassing += 1;
                 if draft.world.eps[&id].visible {
                     edit(&mut draft.world.eps, id).into_iter().for_each(|ep| ep.visible = false);

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::dump::{Device, Owner};
 use super::track::Span;
-use crate::model::{Happening, IaCounter, IaValues, Id, Process};
+use crate::model::{EventKind, IaCounter, IaValues, Id, Process};
 use crate::source::draft::{Draft, edit};
 use crate::source::targets::{Scope, Targets};
 
@@ -73,7 +73,7 @@ impl Users {
                     Arrival::Before => {
                         edit(&mut draft.world.ias, ia).into_iter().for_each(|ia| ia.late = true)
                     }
-                    Arrival::Since => draft.event(span.end, ia, Happening::DeviceOpened),
+                    Arrival::Since => draft.event(span.end, ia, EventKind::DeviceOpened),
                 }
             }
         }

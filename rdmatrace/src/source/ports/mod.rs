@@ -21,7 +21,7 @@ use super::Source;
 use super::draft::Draft;
 use super::paced::{Meter, Paced, Taken};
 use super::targets::Targets;
-use crate::model::{Happening, Id, PORT_REMOVED, Port, Reading};
+use crate::model::{EventKind, Id, PORT_REMOVED, Port, Reading};
 
 /// The time between two rounds, where they are cheap.
 const PERIOD: Duration = Duration::from_millis(500);
@@ -89,7 +89,7 @@ impl Ports {
         let Some(to) = state else { return };
         let from = self.states.insert(id, to.clone());
         if self.has_baseline && from.as_ref() != Some(&to) {
-            draft.event(draft.moment(read_ns), id, Happening::PortState { from, to });
+            draft.event(draft.moment(read_ns), id, EventKind::PortState { from, to });
         }
     }
 }

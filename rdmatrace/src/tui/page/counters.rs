@@ -2,8 +2,8 @@
 
 use rdmatrace_common::catalogue::{Class, Unit};
 
+use crate::human::{self, or_dash, plain};
 use crate::model::*;
-use crate::output::human::{self, or_dash, plain};
 use crate::tui::layout::{Block, Line, heading, line, spread};
 use crate::tui::theme;
 

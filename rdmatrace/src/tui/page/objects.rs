@@ -4,11 +4,11 @@ use rdmatrace_common::buckets::{LATENCY, SIZE};
 
 use super::settings::{self, text};
 use super::{counters, prose};
+use crate::human::{self, plain};
 use crate::model::*;
 use crate::output::columns::{self, process_name};
-use crate::output::human::{self, plain};
 use crate::output::table::{self, Row};
-use crate::tui::app::Scene;
+use crate::tui::app::ViewModel;
 use crate::tui::chart;
 use crate::tui::layout::{Block, Columns, Line, heading, line, span};
 use crate::tui::theme;
@@ -21,7 +21,7 @@ const BLOCK_WIDTH: usize = 39;
 
 /// What every object's page has: its name, its findings, its charts, then its own blocks and its events.
 struct Page<'a> {
-    scene: &'a Scene,
+    scene: &'a ViewModel,
     id: Id,
     name: String,
     charts: [&'static str; 2],
@@ -29,7 +29,7 @@ struct Page<'a> {
 }
 
 impl<'a> Page<'a> {
-    fn new(scene: &'a Scene, id: Id, name: String, width: usize) -> Self {
+    fn new(scene: &'a ViewModel, id: Id, name: String, width: usize) -> Self {
         Self { scene, id, name, charts: chart::TRAFFIC, width }
     }
 
@@ -111,7 +111,7 @@ fn queues(row: &Row<EpReport>, width: usize) -> Block {
 }
 
 /// The page of a queue pair.
-pub fn ep(row: &Row<EpReport>, scene: &Scene, width: usize) -> Block {
+pub fn ep(row: &Row<EpReport>, scene: &ViewModel, width: usize) -> Block {
     let (it, columns) = (row.it, Columns::new(width, BLOCK_WIDTH, 4));
     let [connection, limits] = settings::of_ep(&it.ep, columns.width);
     let mut blocks = vec![connection];
@@ -123,7 +123,7 @@ pub fn ep(row: &Row<EpReport>, scene: &Scene, width: usize) -> Block {
 }
 
 /// The page of one process's use of one device.
-pub fn ia(row: &Row<IaReport>, scene: &Scene, width: usize) -> Block {
+pub fn ia(row: &Row<IaReport>, scene: &ViewModel, width: usize) -> Block {
     let (it, columns) = (row.it, Columns::new(width, BLOCK_WIDTH, 4));
     let range = |range: Option<(u64, u64)>| range.map(|(least, greatest)| format!("{least} to {greatest}"));
     let facts = [
@@ -155,7 +155,7 @@ pub fn ia(row: &Row<IaReport>, scene: &Scene, width: usize) -> Block {
 }
 
 /// The page of a completion queue.
-pub fn evd(row: &Row<EvdReport>, scene: &Scene, width: usize) -> Block {
+pub fn evd(row: &Row<EvdReport>, scene: &ViewModel, width: usize) -> Block {
     let (it, columns) = (row.it, Columns::new(width, BLOCK_WIDTH, 2));
     let eps = row.owner.into_iter().flat_map(|(_, ia)| &ia.eps);
     let users: Vec<u32> = eps
@@ -176,7 +176,7 @@ pub fn evd(row: &Row<EvdReport>, scene: &Scene, width: usize) -> Block {
 }
 
 /// The page of a port.
-pub fn port(row: &Row<PortReport>, scene: &Scene, width: usize) -> Block {
+pub fn port(row: &Row<PortReport>, scene: &ViewModel, width: usize) -> Block {
     let port = &row.it.port;
     let longest = port.counters.keys().map(|name| human::width(name)).max().unwrap_or(0);
     let columns = Columns::new(width, (longest + 12).max(BLOCK_WIDTH), 4);
@@ -199,7 +199,7 @@ pub fn port(row: &Row<PortReport>, scene: &Scene, width: usize) -> Block {
 }
 
 /// The page of the object `id`, whatever its kind; empty if it is not listed.
-pub fn of(id: Id, scene: &Scene, width: usize) -> Block {
+pub fn of(id: Id, scene: &ViewModel, width: usize) -> Block {
     let report = &scene.report;
     let page =
         table::rows(report, |ia| &ia.eps).find(|row| row.it.ep.id == id).map(|row| ep(&row, scene, width));

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::objects;
+use crate::human::{self, plain};
 use crate::model::*;
-use crate::output::human::{self, plain};
 use crate::output::lines::HIGH_COST;
 use crate::output::table::Row;
 use crate::output::text;
-use crate::tui::app::Scene;
+use crate::tui::app::ViewModel;
 use crate::tui::keys::{self, Binding};
 use crate::tui::layout::{Block, Columns, Line, fit, heading, line, paragraph, span};
 use crate::tui::theme;
@@ -52,15 +52,15 @@ pub fn explain(finding: &Finding, width: usize) -> Block {
 }
 
 /// The page of a finding.
-pub fn finding(row: &Row<Finding>, _: &Scene, width: usize) -> Block {
+pub fn finding(row: &Row<Finding>, _: &ViewModel, width: usize) -> Block {
     explain(row.it, width)
 }
 
 /// The page of an event: itself in full, then its object.
-pub fn event(row: &Row<Arc<Event>>, scene: &Scene, width: usize) -> Block {
+pub fn event(row: &Row<Arc<Event>>, scene: &ViewModel, width: usize) -> Block {
     let Event { time_ns, subject, what } = &**row.it;
     let mut lines = labelled(&human::moment(*time_ns), &format!("{subject}: {what}"), width);
-    if let Happening::CallFailed { arguments, .. } = what {
+    if let EventKind::CallFailed { arguments, .. } = what {
         let arguments: Vec<String> =
             arguments.iter().map(|(name, value)| format!("{name}={value}")).collect();
         lines.extend(labelled("Given", &arguments.join(" "), width));
@@ -84,7 +84,7 @@ pub fn latest_events(report: &Report, object: Option<Id>, width: usize, count: u
         let subject = if object.is_some() { String::new() } else { brief(report, &event.subject) + "  " };
         let bad = matches!(
             event.what,
-            Happening::CompletionError { .. } | Happening::AsyncError { .. } | Happening::CallFailed { .. }
+            EventKind::CompletionError { .. } | EventKind::AsyncError { .. } | EventKind::CallFailed { .. }
         );
         let time = span(format!("{:>11}  ", human::moment(event.time_ns)), theme::FAINT);
         let what = span(plain(&event.what.to_string()), if bad { theme::ERROR } else { theme::PLAIN });
@@ -109,14 +109,14 @@ pub fn health(report: &Report, width: usize) -> Block {
     }
     lines.extend([Line::default(), heading("What it costs the target", "", width)]);
     lines.extend(labelled("Engine", report.engine.name(), width));
-    if report.engine == Engine::Passive {
+    if !report.engine.sees_calls() {
         lines.extend(labelled("Cost", "none: the target is untouched", width));
     } else {
         let now = human::or_dash(report.cost(), |cost| format!("about {} of a core", human::percent(cost)));
         lines.extend(labelled("Now", &now, width));
         lines.extend(labelled("In all", &human::or_dash(report.health.cost_ns, human::duration), width));
     }
-    if report.engine == Engine::Probe && report.cost() > Some(HIGH_COST) {
+    if report.engine.traps_each_call() && report.cost() > Some(HIGH_COST) {
         lines.extend(labelled("Cheaper", text::CHEAPER_ENGINES, width));
     }
     lines.extend([Line::default(), heading("Versions", "", width)]);

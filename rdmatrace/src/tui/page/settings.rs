@@ -1,7 +1,7 @@
 //! What a queue pair was set up with, in units that people use.
 
+use crate::human::{self, UNKNOWN, plain};
 use crate::model::*;
-use crate::output::human::{self, UNKNOWN, plain};
 use crate::tui::layout::{Block, Line, heading, paragraph, span};
 use crate::tui::theme;
 

@@ -1,28 +1,28 @@
 //! What the keys do, and what holds from one report to the next.
 
 use super::*;
-use crate::specimen::{Specimen, ep_id};
+use crate::fixtures::{Fixture, ep_id};
 use crate::tui::history::{Measure, TOTAL};
 
 /// The EP view of `qps` QPs, of which the first three work, each less than the one before.
-fn working(qps: u64) -> (Bench, Specimen) {
-    let (mut bench, mut specimen) = (Bench::new((80, 24)), Specimen::new(qps));
+fn working(qps: u64) -> (Bench, Fixture) {
+    let (mut bench, mut fixture) = (Bench::new((80, 24)), Fixture::new(qps));
     [(0, 10_000), (1, 1000), (2, 100)]
         .into_iter()
-        .for_each(|(index, count)| specimen.write(index, count, 5000 * (index + 1)));
-    bench.show(specimen.tick());
+        .for_each(|(index, count)| fixture.write(index, count, 5000 * (index + 1)));
+    bench.show(fixture.tick());
     bench.press("3");
-    (bench, specimen)
+    (bench, fixture)
 }
 
 #[test]
 fn the_selection_keeps_its_qp_and_its_line_while_rows_reorder() {
-    let (mut bench, mut specimen) = working(100);
+    let (mut bench, mut fixture) = working(100);
     bench.press("ijj");
     let (line, text) = bench.selection();
     assert!(text.contains(" 258 "), "{text}");
-    (40..80).for_each(|index| specimen.write(index, 50_000, 5000));
-    bench.show(specimen.tick());
+    (40..80).for_each(|index| fixture.write(index, 50_000, 5000));
+    bench.show(fixture.tick());
     let (line_now, text) = bench.selection();
     assert!(line_now == line && text.contains(" 258 "), "{}", bench.screen());
 }
@@ -50,11 +50,11 @@ fn sorting_goes_through_the_columns_and_puts_unknown_last() {
 
 #[test]
 fn a_pause_holds_the_screen_and_the_export() {
-    let (mut bench, mut specimen) = working(3);
+    let (mut bench, mut fixture) = working(3);
     bench.press(" ");
     let held = bench.screen();
-    specimen.lose_peer(2);
-    bench.show(specimen.tick());
+    fixture.lose_peer(2);
+    bench.show(fixture.tick());
     assert_eq!(bench.screen(), held);
     assert!(matches!(bench.press("e"), Some(Request::Export(report)) if report.findings.is_empty()));
     bench.press(" ");
@@ -63,22 +63,22 @@ fn a_pause_holds_the_screen_and_the_export() {
 
 #[test]
 fn a_page_closes_when_its_object_is_forgotten() {
-    let (mut bench, mut specimen) = working(3);
+    let (mut bench, mut fixture) = working(3);
     bench.press("\n");
-    specimen.world.eps.remove(&ep_id(0));
-    bench.show(specimen.tick());
+    fixture.world.eps.remove(&ep_id(0));
+    bench.show(fixture.tick());
     assert!(bench.screen().contains("Queue pairs (2)"));
 }
 
 #[test]
 fn history_is_bounded_and_follows_a_feed_that_steps_back() {
-    let (mut bench, mut specimen) = working(3);
+    let (mut bench, mut fixture) = working(3);
     let rates = |bench: &Bench| bench.app.scene.history.rates(TOTAL, Measure::Calls, 0, usize::MAX);
-    let second = specimen.tick();
+    let second = fixture.tick();
     bench.show(second.clone());
-    bench.show(specimen.tick());
+    bench.show(fixture.tick());
     bench.show(second);
     assert_eq!(rates(&bench), [Some(0.0), Some(11_100.0)]);
-    (0..1000).for_each(|_| bench.show(specimen.tick()));
+    (0..1000).for_each(|_| bench.show(fixture.tick()));
     assert_eq!(rates(&bench).len(), 256);
 }

@@ -65,5 +65,5 @@ impl Bench {
 #[test]
 fn the_manual_has_every_key() {
     let table = keys::markdown(keys::COMMON.iter().chain(keys::HOST).chain(keys::PICKED));
-    crate::specimen::assert_page_is_current("dashboard.md", &format!("\n{table}"));
+    crate::fixtures::assert_page_is_current("dashboard.md", &format!("\n{table}"));
 }

@@ -1,9 +1,9 @@
 //! Every view as a snapshot, at several sizes and in several states.
 
 use super::{Bench, Message, Options, Request, keys};
+use crate::fixtures::{self, Fixture, ep_id};
 use crate::model::*;
 use crate::source::draft::edit;
-use crate::specimen::{self, Specimen, ep_id};
 
 const STANDARD: (u16, u16) = (80, 24);
 
@@ -21,20 +21,20 @@ fn tour(bench: &mut Bench) -> String {
 
 /// Twelve QPs, of which three work, one is destroyed and one loses its peer.
 fn busy(size: (u16, u16)) -> Bench {
-    let (mut bench, mut specimen) = (Bench::new(size), Specimen::new(12));
+    let (mut bench, mut fixture) = (Bench::new(size), Fixture::new(12));
     for second in 0..30 {
-        specimen.write(0, 100_000 + second % 7 * 20_000, 9000 + second * 500);
-        specimen.write(1, 400_000, 30_000);
-        specimen.write(2, 900, 4000);
-        specimen.world.health.cost_ns = Some(second * 20_000_000);
-        specimen.port_counter("port_xmit_wait", Some(second * 40), Reading::Ok);
+        fixture.write(0, 100_000 + second % 7 * 20_000, 9000 + second * 500);
+        fixture.write(1, 400_000, 30_000);
+        fixture.write(2, 900, 4000);
+        fixture.world.health.cost_ns = Some(second * 20_000_000);
+        fixture.port_counter("port_xmit_wait", Some(second * 40), Reading::Ok);
         if second < 25 {
-            specimen.write(7, 200_000, 7000 + second * 900);
+            fixture.write(7, 200_000, 7000 + second * 900);
         } else if second == 25 {
-            specimen.lose_peer(7);
-            edit(&mut specimen.world.eps, ep_id(4)).unwrap().life.destroyed_ns = Some(specimen.world.time_ns);
+            fixture.lose_peer(7);
+            edit(&mut fixture.world.eps, ep_id(4)).unwrap().life.destroyed_ns = Some(fixture.world.time_ns);
         }
-        bench.show(specimen.tick());
+        bench.show(fixture.tick());
     }
     bench.app.handle(Message::Output("step 1\n10%\r100%\n\x1b[31mred\tloss 0.25\n".to_owned()));
     bench
@@ -42,17 +42,17 @@ fn busy(size: (u16, u16)) -> Bench {
 
 /// A late attach, a QP that is not visible, broken port counters, and escape sequences in every outside text.
 fn degraded(size: (u16, u16)) -> Bench {
-    let (mut bench, mut specimen) = (Bench::new(size), Specimen::new(2));
-    edit(&mut specimen.world.processes, specimen::PROCESS).unwrap().comm = "\x1b[2J\u{9b}訓練".to_owned();
-    edit(&mut specimen.world.ias, specimen::IA).unwrap().device = "mlx\x1b]0;x\x07".to_owned();
-    let hidden = edit(&mut specimen.world.eps, ep_id(1)).unwrap();
+    let (mut bench, mut fixture) = (Bench::new(size), Fixture::new(2));
+    edit(&mut fixture.world.processes, fixtures::PROCESS).unwrap().comm = "\x1b[2J\u{9b}訓練".to_owned();
+    edit(&mut fixture.world.ias, fixtures::IA).unwrap().device = "mlx\x1b]0;x\x07".to_owned();
+    let hidden = edit(&mut fixture.world.eps, ep_id(1)).unwrap();
     *hidden = Ep { id: hidden.id, ia: hidden.ia, qp_num: hidden.qp_num, ..Ep::default() };
-    specimen.world.health.miss("events-lost", "12 events were lost, because the ring was full.");
-    specimen.port_counter("symbol_error", None, Reading::Saturated);
-    specimen.port_counter("odd\x1b[1m name", None, Reading::Unavailable);
-    specimen.event(
+    fixture.world.health.miss("events-lost", "12 events were lost, because the ring was full.");
+    fixture.port_counter("symbol_error", None, Reading::Saturated);
+    fixture.port_counter("odd\x1b[1m name", None, Reading::Unavailable);
+    fixture.event(
         ep_id(1),
-        Happening::CallFailed {
+        EventKind::CallFailed {
             call: "ibv_modify_qp".to_owned(),
             errno: Some(Errno(22)),
             arguments: [("mtu".to_owned(), 5)].into(),
@@ -61,8 +61,8 @@ fn degraded(size: (u16, u16)) -> Bench {
     for second in 1..4 {
         let packets =
             Packets { tx: Some(0), rx: Some(second * 5000), may_have_wrapped: true, ..Packets::default() };
-        *specimen.activity(1) = EpActivity { id: ep_id(1), packets: Some(packets), ..EpActivity::default() };
-        bench.show(specimen.tick());
+        *fixture.activity(1) = EpActivity { id: ep_id(1), packets: Some(packets), ..EpActivity::default() };
+        bench.show(fixture.tick());
     }
     bench
 }
@@ -86,7 +86,7 @@ fn tiny() {
 fn empty() {
     let mut bench = Bench::new(STANDARD);
     let attaching = bench.screen();
-    bench.show(Specimen::empty().tick());
+    bench.show(Fixture::empty().tick());
     insta::assert_snapshot!(attaching + &tour(&mut bench));
 }
 
@@ -99,21 +99,21 @@ fn degraded_and_hostile() {
 
 #[test]
 fn host() {
-    let (mut bench, mut specimen) = (Bench::new(STANDARD), Specimen::new(1));
+    let (mut bench, mut fixture) = (Bench::new(STANDARD), Fixture::new(1));
     bench.app.options = Options { keys: keys::HOST, ..Options::default() };
-    specimen.state.origin.engine = Engine::Passive;
-    edit(&mut specimen.world.processes, specimen::PROCESS).unwrap().named = false;
+    fixture.state.origin.engine = Engine::Passive;
+    edit(&mut fixture.world.processes, fixtures::PROCESS).unwrap().named = false;
     for second in 1..9 {
-        edit(&mut specimen.world.ports, specimen::PORT).unwrap().tx_bytes =
+        edit(&mut fixture.world.ports, fixtures::PORT).unwrap().tx_bytes =
             Some(second * second * 100_000_000);
         let packets = Packets { tx: Some(second * 5000), rx: Some(0), ..Packets::default() };
-        *specimen.activity(0) = EpActivity { id: ep_id(0), packets: Some(packets), ..EpActivity::default() };
-        bench.show(specimen.tick());
+        *fixture.activity(0) = EpActivity { id: ep_id(0), packets: Some(packets), ..EpActivity::default() };
+        bench.show(fixture.tick());
     }
     insta::assert_snapshot!(bench.screen());
     assert!(matches!(
         bench.press("t"),
-        Some(Request::Feed { action: keys::TRACE, pid: Some(specimen::PID) })
+        Some(Request::Feed { action: keys::TRACE, pid: Some(fixtures::PID) })
     ));
 }
 

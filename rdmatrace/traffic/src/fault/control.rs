@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use super::scene::Scene;
+use super::run::FaultRun;
 use crate::ledger::Role;
 use crate::peer::Connection;
 use crate::protocol::Order;
@@ -47,54 +47,54 @@ pub fn limit_locked_memory() -> Result<()> {
     Ok(())
 }
 
-pub fn memlock_limit(scene: &mut Scene) -> Result<String> {
-    scene.cue()?;
+pub fn memlock_limit(run: &mut FaultRun) -> Result<String> {
+    run.trigger()?;
     let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
     let bytes = 2 * limit;
-    let said = refusal(Region::new(&scene.rig.host.device, bytes as usize, Rights::None))?;
+    let said = refusal(Region::new(&run.faulty.host.device, bytes as usize, Rights::None))?;
     Ok(format!("{said}, for {bytes} bytes under a limit of {limit}"))
 }
 
-pub fn empty_gid(scene: &mut Scene) -> Result<String> {
-    let index = scene.rig.host.device.port.empty_gid_index.context("its GID table is full")?;
-    scene.rig.create()?;
-    scene.cue()?;
-    let Connection { qp, far } = scene.rig.connection()?;
+pub fn empty_gid(run: &mut FaultRun) -> Result<String> {
+    let index = run.faulty.host.device.port.empty_gid_index.context("its GID table is full")?;
+    run.faulty.create()?;
+    run.trigger()?;
+    let Connection { qp, far } = run.faulty.connection()?;
     Ok(format!(
         "{}, for index {index}",
         refusal(qp.connect_from(index, &far.address, far.qp, Retries::HEALTHY))?
     ))
 }
 
-pub fn deep_queue(scene: &mut Scene) -> Result<String> {
-    scene.cue()?;
-    let send_depth = scene.rig.host.device.limits.max_qp_wr as u32 + 1;
+pub fn deep_queue(run: &mut FaultRun) -> Result<String> {
+    run.trigger()?;
+    let send_depth = run.faulty.host.device.limits.max_qp_wr as u32 + 1;
     let shape = QpShape { send_depth, ..QpShape::least(Role::Requester, Transport::Rc) };
-    Ok(format!("{}, for a depth of {send_depth}", refusal(Qp::new(&scene.rig.cq, shape, None))?))
+    Ok(format!("{}, for a depth of {send_depth}", refusal(Qp::new(&run.faulty.cq, shape, None))?))
 }
 
-pub fn leak_qps(scene: &mut Scene) -> Result<String> {
-    let (cq, limit) = (scene.rig.cq.clone(), scene.rig.host.device.limits.max_qp);
-    leak(scene, limit, || Qp::new(&cq, QpShape::least(Role::Requester, Transport::Rc), None))
+pub fn leak_qps(run: &mut FaultRun) -> Result<String> {
+    let (cq, limit) = (run.faulty.cq.clone(), run.faulty.host.device.limits.max_qp);
+    leak(run, limit, || Qp::new(&cq, QpShape::least(Role::Requester, Transport::Rc), None))
 }
 
-pub fn leak_regions(scene: &mut Scene) -> Result<String> {
-    let device = scene.rig.host.device.clone();
-    leak(scene, device.limits.max_mr, || Region::new(&device, LEAKED_REGION_BYTES, Rights::None))
+pub fn leak_regions(run: &mut FaultRun) -> Result<String> {
+    let device = run.faulty.host.device.clone();
+    leak(run, device.limits.max_mr, || Region::new(&device, LEAKED_REGION_BYTES, Rights::None))
 }
 
 /// Stops well short of the device's `limit`, as others may need the device.
-fn leak<T>(scene: &mut Scene, limit: i32, make: impl Fn() -> Result<T>) -> Result<String> {
-    scene.cue()?;
+fn leak<T>(run: &mut FaultRun, limit: i32, make: impl Fn() -> Result<T>) -> Result<String> {
+    run.trigger()?;
     let (start, most, mut made) = (Instant::now(), MOST_LEAKED.min(limit as u32 / 4), 0);
-    while made < most && (made < LEAST_LEAKED || start.elapsed() < LEAK_TIME || !scene.seat.is_last()) {
+    while made < most && (made < LEAST_LEAKED || start.elapsed() < LEAK_TIME || !run.participant.is_last()) {
         match make() {
             Ok(object) => std::mem::forget(object),
             Err(error) => bail!("after {made}: {error:#}"),
         }
         made += 1;
-        let waited = scene.wait((LEAK_INTERVAL * made).saturating_sub(start.elapsed()));
-        if scene.seat.is_aborted() {
+        let waited = run.wait((LEAK_INTERVAL * made).saturating_sub(start.elapsed()));
+        if run.participant.is_aborted() {
             break;
         }
         waited?;
@@ -102,23 +102,23 @@ fn leak<T>(scene: &mut Scene, limit: i32, make: impl Fn() -> Result<T>) -> Resul
     Ok(format!("{made} calls succeeded in {:.1?}", start.elapsed()))
 }
 
-pub fn no_listener(scene: &mut Scene) -> Result<String> {
-    turned_away(scene, false)
+pub fn no_listener(run: &mut FaultRun) -> Result<String> {
+    turned_away(run, false)
 }
 
-pub fn rejected(scene: &mut Scene) -> Result<String> {
-    turned_away(scene, true)
+pub fn rejected(run: &mut FaultRun) -> Result<String> {
+    turned_away(run, true)
 }
 
-fn turned_away(scene: &mut Scene, listens: bool) -> Result<String> {
-    scene.cue()?;
-    let rig = &mut scene.rig;
-    let (qp, address) = rig.peer.dial(&rig.cq, listens)?;
-    scene.qps = (Some(qp.num()), None);
+fn turned_away(run: &mut FaultRun, listens: bool) -> Result<String> {
+    run.trigger()?;
+    let faulty = &mut run.faulty;
+    let (qp, address) = faulty.peer.dial(&faulty.cq, listens)?;
+    run.qps = (Some(qp.num()), None);
     if listens {
-        rig.peer.order(Order::Reject)?;
+        faulty.peer.order(Order::Reject)?;
     }
-    let said = refusal(rig.peer.cm()?.established())?;
+    let said = refusal(faulty.peer.cm()?.established())?;
     ensure!(said.contains("REJECTED"), said);
     Ok(format!("{said}, from {address}"))
 }

@@ -1,15 +1,15 @@
 //! Failures on demand. Each is put on a connection, a CQ and a thread of its own, so that other traffic carries on.
 
 mod control;
+mod faulty;
 mod requests;
-mod rig;
-mod scene;
+mod run;
 
 use anyhow::{Context, Result};
 
 pub use self::control::limit_locked_memory;
-use self::scene::Scene;
-pub use self::scene::{Cue, run, run_without_device};
+use self::run::FaultRun;
+pub use self::run::{Trigger, run, run_without_device};
 use crate::meter::say;
 use crate::protocol::Lane;
 use crate::workload::{Api, Op, Workload};
@@ -20,7 +20,7 @@ const QUEUE_DEPTH: u32 = 64;
 const INLINE_BYTES: u32 = 64;
 
 /// Causes a fault, and returns what the verbs library said of it.
-type Cause = fn(&mut Scene) -> Result<String>;
+type Cause = fn(&mut FaultRun) -> Result<String>;
 
 /// One way to fail.
 pub struct Fault {
@@ -28,14 +28,14 @@ pub struct Fault {
     pub name: &'static str,
     pub finding: &'static str,
     /// What it does.
-    pub deed: &'static str,
+    pub action: &'static str,
     op: Op,
     cause: Option<Cause>,
 }
 
 macro_rules! faults {
-    ($($finding:literal $($variant:literal)?, $op:ident, $cause:expr, $deed:literal;)*) => {
-        &[$(Fault { name: concat!($finding $(, "-", $variant)?), finding: $finding, deed: $deed, op: Op::$op, cause: $cause }),*]
+    ($($finding:literal $($variant:literal)?, $op:ident, $cause:expr, $action:literal;)*) => {
+        &[$(Fault { name: concat!($finding $(, "-", $variant)?), finding: $finding, action: $action, op: Op::$op, cause: $cause }),*]
     };
 }
 
@@ -87,10 +87,10 @@ impl Choice {
     }
 }
 
-/// Prints each fault's name, finding and deed.
+/// Prints each fault's name, finding and action.
 pub fn list() {
-    for Fault { name, finding, deed, .. } in FAULTS {
-        say(format_args!("{name:<30}{finding:<20}{deed}"));
+    for Fault { name, finding, action, .. } in FAULTS {
+        say(format_args!("{name:<30}{finding:<20}{action}"));
     }
 }
 
@@ -121,7 +121,7 @@ mod tests {
     fn the_manual_has_a_row_for_each_fault() {
         let manual = include_str!("../../../../docs/generator.md");
         for fault in super::FAULTS {
-            assert!(manual.contains(&format!("| `{}` | {} |", fault.name, fault.deed)), "{}", fault.name);
+            assert!(manual.contains(&format!("| `{}` | {} |", fault.name, fault.action)), "{}", fault.name);
         }
     }
 }

@@ -3,13 +3,13 @@
 use super::*;
 use crate::model::IaCounter::{MrDereg, MrReg, QpCreate};
 
-fn failed(call: &str, errno: i32, arguments: &[(&str, u64)]) -> Happening {
+fn failed(call: &str, errno: i32, arguments: &[(&str, u64)]) -> EventKind {
     let arguments = arguments.iter().map(|(name, value)| (name.to_string(), *value)).collect();
-    Happening::CallFailed { call: call.to_owned(), errno: Some(Errno(errno)), arguments }
+    EventKind::CallFailed { call: call.to_owned(), errno: Some(Errno(errno)), arguments }
 }
 
-fn recovered(call: &str) -> Happening {
-    Happening::CallRecovered { call: call.to_owned() }
+fn recovered(call: &str) -> EventKind {
+    EventKind::CallRecovered { call: call.to_owned() }
 }
 
 #[test]
@@ -17,7 +17,7 @@ fn a_registration_is_held_against_the_targets_own_limits() {
     let register = |memlock_limit_bytes, map_count| {
         let mut lab = Lab::new(0);
         lab.process().surroundings =
-            Some(Surroundings { memlock_limit_bytes, max_map_count: Some(65_530), ..Default::default() });
+            Some(ProcessEnv { memlock_limit_bytes, max_map_count: Some(65_530), ..Default::default() });
         let arguments = [("length", 4 << 20), ("pinned_bytes", 6 << 20), ("map_count", map_count)];
         lab.event(IA, failed("ibv_reg_mr", libc::ENOMEM, &arguments)).pass(MS);
         lab
@@ -44,7 +44,7 @@ fn a_call_that_only_asks_or_is_made_good_is_no_failure() {
 
 #[test]
 fn only_the_transition_that_failed_makes_it_good() {
-    let moved = |to| Happening::QpState { from: QpState::Init, to, asked: true };
+    let moved = |to| EventKind::QpState { from: QpState::Init, to, asked: true };
     let mut lab = Lab::new(2);
     lab.event(ep_id(0), failed("ibv_modify_qp", libc::ENODATA, &[("to_state", 2), ("gid_index", 5)]));
     lab.event(ep_id(1), moved(QpState::Rtr)).event(ep_id(0), recovered("ibv_modify_qp"));
@@ -58,7 +58,7 @@ fn only_the_transition_that_failed_makes_it_good() {
 fn a_rejected_connection_stands_until_that_peer_accepts() {
     let step = |step, port, code: Option<u32>| {
         let (peer_address, reason) = (Some(format!("192.0.2.2:{port}")), code.map(RejectReason::new));
-        Happening::Connection(Connection {
+        EventKind::Connection(Connection {
             step,
             address: None,
             peer_address,

@@ -8,9 +8,9 @@ mod whole;
 use std::sync::Arc;
 
 use crate::analysis::State;
+use crate::fixtures::{Fixture, IA, PROCESS, ep_id};
 use crate::model::*;
 use crate::source::draft::edit;
-use crate::specimen::{IA, PROCESS, Specimen, ep_id};
 
 const MS: u64 = 1_000_000;
 const REGION_AT: u64 = 0x10_000;
@@ -18,7 +18,7 @@ const KEY: u32 = 0x77;
 
 /// A run that is followed twice: by its differences, and by keyframes and with resets. The two must agree.
 struct Lab {
-    run: Specimen,
+    run: Fixture,
     live: State,
 }
 
@@ -40,13 +40,13 @@ fn request(opcode: Opcode, length: u32) -> Request {
 impl Lab {
     /// QPs whose peers are on another host, a second into the run.
     fn new(qps: u64) -> Self {
-        let mut lab = Self::of(Specimen::new(qps));
+        let mut lab = Self::of(Fixture::new(qps));
         (0..qps).for_each(|index| lab.ep(index).life.created_ns = Some(0));
         lab.pass(SECOND_NS).quiet();
         lab
     }
 
-    fn of(run: Specimen) -> Self {
+    fn of(run: Fixture) -> Self {
         Self { live: run.state.clone(), run }
     }
 
@@ -58,8 +58,7 @@ impl Lab {
             (settings.peer_gid, settings.peer_qp_num) = (settings.gid, Some(257 - index as u32));
         }
         let (id, address) = (Id(50), REGION_AT);
-        let region =
-            Region { id, ia: IA, address, length: 4096, lkey: KEY, rkey: KEY, access, ..Region::default() };
+        let region = Mr { id, ia: IA, address, length: 4096, lkey: KEY, rkey: KEY, access, ..Mr::default() };
         lab.run.world.regions.insert(id, Arc::new(region));
         lab
     }
@@ -80,7 +79,7 @@ impl Lab {
         edit(&mut self.run.world.processes, PROCESS).unwrap()
     }
 
-    fn trouble(&mut self, index: u64) -> &mut Trouble {
+    fn trouble(&mut self, index: u64) -> &mut QpErrors {
         self.run.activity(index).trouble.get_or_insert_default()
     }
 
@@ -103,13 +102,13 @@ impl Lab {
         self
     }
 
-    fn event(&mut self, id: Id, what: Happening) -> &mut Self {
+    fn event(&mut self, id: Id, what: EventKind) -> &mut Self {
         self.run.event(id, what);
         self
     }
 
     fn frame(&mut self, time_ns: u64, last: bool) -> &mut Self {
-        let Specimen { world, state, events, .. } = &mut self.run;
+        let Fixture { world, state, events, .. } = &mut self.run;
         world.time_ns = world.time_ns.saturating_add(time_ns);
         self.live.step(&Frame { events: events.clone(), last, ..world.frame_since(&self.live.world) });
         state.step(&Frame { events: std::mem::take(events), last, ..world.keyframe() });

@@ -111,8 +111,8 @@ fn a_qp_left_in_the_error_state_is_named_unless_it_soon_goes() {
 fn an_overrun_cq_stands_for_its_qps() {
     let mut lab = Lab::new(9);
     let cq = lab.ep(0).send_cq.unwrap();
-    lab.event(IA, Happening::AsyncError { event: AsyncEvent::PortErr }).pass(MS).quiet();
-    lab.event(cq, Happening::AsyncError { event: AsyncEvent::CqErr }).fail(0, 5, None).exit();
+    lab.event(IA, EventKind::AsyncError { event: AsyncEvent::PortErr }).pass(MS).quiet();
+    lab.event(cq, EventKind::AsyncError { event: AsyncEvent::CqErr }).fail(0, 5, None).exit();
     lab.finds("cq-overrun", &["1023 entries", "1152 requests"]);
 }
 

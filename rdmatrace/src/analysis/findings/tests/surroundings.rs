@@ -1,7 +1,7 @@
 //! Ports, rails, what cannot be seen, and our own totals.
 
 use super::*;
-use crate::specimen::PORT;
+use crate::fixtures::PORT;
 
 fn gains(file: &str, gain: u64) -> Lab {
     let mut lab = Lab::new(1);
@@ -53,7 +53,7 @@ fn trouble_that_comes_back_after_a_quiet_minute_arises_anew() {
         [("ACTIVE", "DOWN", "at 1.000"), ("DOWN", "ACTIVE", "at 1.000"), ("ACTIVE", "DOWN", "at 201.000")]
     {
         edit(&mut lab.run.world.ports, PORT).unwrap().state = Some(to.to_owned());
-        lab.event(PORT, Happening::PortState { from: Some(from.to_owned()), to: to.to_owned() });
+        lab.event(PORT, EventKind::PortState { from: Some(from.to_owned()), to: to.to_owned() });
         lab.pass(100 * SECOND_NS).finds("link-down", &[at]);
     }
 }
@@ -64,7 +64,7 @@ fn a_link_that_goes_down_is_the_targets_trouble_only_on_their_device() {
         let mut lab = Lab::new(1);
         let port = edit(&mut lab.run.world.ports, PORT).unwrap();
         (port.device, port.state) = (device.to_owned(), Some(to.to_owned()));
-        lab.event(PORT, Happening::PortState { from: Some(from.to_owned()), to: to.to_owned() }).pass(MS);
+        lab.event(PORT, EventKind::PortState { from: Some(from.to_owned()), to: to.to_owned() }).pass(MS);
         lab
     };
     change("mlx5_0", "ACTIVE", "DOWN").finds("link-down", &["error", "is DOWN"]);
@@ -98,19 +98,19 @@ fn rails_are_compared_only_with_their_like() {
 
 #[test]
 fn a_target_without_a_device_is_told_why_until_it_opens_one() {
-    let mut lab = Lab::of(Specimen::empty());
-    lab.process().surroundings = Some(Surroundings::default());
+    let mut lab = Lab::of(Fixture::empty());
+    lab.process().surroundings = Some(ProcessEnv::default());
     lab.pass(SECOND_NS).quiet().pass(SECOND_NS).finds("no-rdma", &["info", "no /dev/infiniband"]);
-    lab.run.world.ias = Specimen::new(0).world.ias;
+    lab.run.world.ias = Fixture::new(0).world.ias;
     lab.exit().quiet();
-    Lab::of(Specimen::empty()).pass(MS).exit().finds("no-rdma", &["cannot tell"]);
+    Lab::of(Fixture::empty()).pass(MS).exit().finds("no-rdma", &["cannot tell"]);
 }
 
 #[test]
 fn traffic_without_a_verbs_call_is_said_to_be_unseen() {
     let mut lab = Lab::new(1);
     lab.process().surroundings =
-        Some(Surroundings { bypass_libraries: vec!["libuct_ib.so.0".to_owned()], ..Default::default() });
+        Some(ProcessEnv { bypass_libraries: vec!["libuct_ib.so.0".to_owned()], ..Default::default() });
     lab.run.write(0, 5, 1000);
     lab.run.activity(0).packets = Some(Packets { tx: Some(500), rx: Some(500), ..Packets::default() });
     lab.pass(MS).quiet().ep(0).visible = false;

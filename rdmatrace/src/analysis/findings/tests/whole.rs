@@ -2,9 +2,9 @@
 
 use proptest::prelude::*;
 
-use super::super::book::{GROUPS_LISTED, Kind, LISTED_ALIKE};
 use super::super::*;
 use super::*;
+use crate::analysis::findings::store::{GROUPS_LISTED, Kind, LISTED_ALIKE};
 
 #[test]
 fn qps_that_fail_alike_fold_into_a_count() {
@@ -40,10 +40,10 @@ fn the_manual_has_every_finding_and_the_true_thresholds() {
         ($($module:ident::$name:ident)*) => { [$((stringify!($name), $module::$name as u64)),*] };
     }
     let constants = rows!(
-        stalls::STALLED_NS stalls::MOVING_PACKETS_PER_S crawls::CRAWL_NS crawls::CRAWLING_SENDS failures::SETTLE_NS
+        stalls::STALLED_NS stalls::MOVING_PACKETS_PER_S rnr_delay::CRAWL_NS rnr_delay::CRAWLING_SENDS failures::SETTLE_NS
         setup::RETRY_NS leaks::LEAK_STEPS leaks::LEAK_OBJECTS leaks::LEVEL_NS rails::IMBALANCE_NS
         rails::BUSY_BYTES_PER_S rails::UNUSED_RATIO ports::WAIT_TICKS_PER_S ports::NOTICES_PER_S ports::RECUR_NS
-        visibility::OPENING_NS visibility::PASSIVE_PACKETS accounting::AUDIT_NS book::LISTED_ALIKE book::GROUPS_LISTED
+        visibility::OPENING_NS visibility::PASSIVE_PACKETS accounting::AUDIT_NS store::LISTED_ALIKE store::GROUPS_LISTED
     );
     for (name, value) in constants {
         let value =
@@ -87,7 +87,7 @@ proptest! {
                 6 => lab.run.port_counter(["rcvd_rnr_err", "port_xmit_wait", "symbol_error"][b as usize % 3], Some(a), Reading::Ok),
                 7 => {
                     let arguments = ["length", "pinned_bytes", "map_count", "port"].map(|name| (name.to_owned(), a)).into();
-                    lab.event(Id(c), Happening::CallFailed { call: "ibv_reg_mr".to_owned(), errno: Some(Errno(b as i32)), arguments });
+                    lab.event(Id(c), EventKind::CallFailed { call: "ibv_reg_mr".to_owned(), errno: Some(Errno(b as i32)), arguments });
                 }
                 _ => lab.run.world.time_ns = a,
             }

@@ -3,10 +3,14 @@
 pub mod emulator;
 pub mod entry;
 pub mod exits;
+pub mod stub;
 
 use std::ops::Range;
 
 use iced_x86::{Decoder, DecoderOptions, Instruction};
+
+/// The size of a page of memory.
+pub const PAGE_BYTES: u64 = 4096;
 
 /// The size of the longest instruction.
 const MAX_INSTRUCTION_BYTES: u64 = 15;

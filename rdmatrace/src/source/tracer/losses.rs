@@ -1,0 +1,68 @@
+//! Says in `health` what the engines could not count, and what they cost.
+
+use rdmatrace_common::inline::{QUEUES_MAX, Table};
+use rdmatrace_common::tables::{MAX_QUEUES, Shared};
+
+use super::Kit;
+use super::tracee::Tracee;
+use crate::source::datapath::inline;
+use crate::source::draft::Draft;
+
+/// Puts what an engine could not count in `health`.
+fn shared_losses(shared: &Shared, max_queues: usize, draft: &mut Draft) {
+    let (unread, unlisted) = (shared.unread_calls.get(), shared.unlisted_calls.get());
+    if unread > 0 {
+        draft.world.health.miss("unread-calls", format!("the arguments of {unread} calls could not be read"));
+    }
+    if unlisted > 0 {
+        let detail = format!(
+            "{unlisted} calls were not counted, because the tables are full: they hold {max_queues} QPs, \
+             as many CQs, and 16384 threads"
+        );
+        draft.world.health.miss("tables-full", detail);
+    }
+}
+
+/// Puts what the probes could not count in `health`, with what they cost.
+pub fn in_kernel(kit: &mut Kit, draft: &mut Draft) {
+    let globals = &kit.programs.globals;
+    shared_losses(&globals.shared, MAX_QUEUES as usize, draft);
+    if globals.abandoned_calls.is_set() {
+        super::abandoned(draft);
+    }
+    if globals.lost_calls.is_set() {
+        let detail = format!(
+            "{} control calls came faster than we could read them, and are not counted",
+            globals.lost_calls.get()
+        );
+        draft.world.health.miss("calls-lost", detail);
+    }
+    let in_probes = kit.cost.total_ns(&kit.programs, &mut kit.linker, &kit.images);
+    draft.world.health.cost_ns = match kit.programs.settings.data_path {
+        0 => Some(in_probes.unwrap_or(0).saturating_add(inline::cost_ns(&draft.world)))
+            .max(draft.world.health.cost_ns),
+        _ => in_probes,
+    };
+}
+
+/// Puts what the wrappers inside `tracee` could not count in `health`.
+pub fn inside(tracee: &Tracee, table: &Table, draft: &mut Draft) {
+    shared_losses(&table.shared, QUEUES_MAX, draft);
+    let (health, pid) = (&mut draft.world.health, tracee.objects.pid);
+    if table.races.is_set() {
+        health.miss(
+            "counts-raced",
+            format!(
+                "in process {pid}, a thread stood still for too long while it counted, and counts may be lost"
+            ),
+        );
+    }
+    if table.forked_calls.is_set() && tracee.is_launched {
+        health.miss(
+            "forked",
+            format!(
+                "a child of process {pid} uses queues that it inherited, which only `--engine probe` counts"
+            ),
+        );
+    }
+}
