@@ -17,8 +17,20 @@ pub const SILENCE_NS: u64 = 500_000_000;
 pub const LIMIT_NS: u64 = 5_000_000_000;
 /// Set in a waiting ticket while the tracer relies on the thread staying where it is.
 pub const CLAIMED: u64 = 1 << 63;
-/// Set beside a thread's id when it must not go on spinning, and asks to be put to sleep.
-pub const IN_THE_WAY: u64 = 1 << 63;
+
+/// The bits of a waiting thread's word, besides its id and the low bits of its ticket.
+pub mod waiter {
+    /// It must not go on spinning, and asks to be put to sleep.
+    pub const IN_THE_WAY: u64 = 1 << 63;
+    /// It is in a system call that a stop might cut short, and goes on where others are put to sleep.
+    pub const MUST_NOT_STOP: u64 = 1 << 62;
+
+    /// The word of thread `tid`, which waits with `ticket`.
+    #[inline(always)]
+    pub fn new(ticket: u64, tid: u32) -> u64 {
+        (ticket << 32 | tid as u64) & !(IN_THE_WAY | MUST_NOT_STOP)
+    }
+}
 
 const PLACES: usize = 1024;
 
@@ -42,7 +54,7 @@ impl Holds {
         bounded_get(&self.places, ticket as usize % PLACES)
     }
 
-    /// The id of the thread that drew `ticket`.
+    /// The [`waiter`] word of the thread that drew `ticket`. For a moment it is still that of an earlier ticket.
     #[inline(always)]
     pub fn thread(&self, ticket: u64) -> Option<&Word> {
         bounded_get(&self.threads, ticket as usize % PLACES)

@@ -221,7 +221,7 @@ fn send(call: &mut Call, ticket: &mut u64) {
     let is_for_wrapping = settings().data_path == 0 && matches!(function.role, Role::Open | Role::Tripwire);
     let is_launched = || maps::get(&TARGETS, &call.header.pid).is_some_and(|target| target.is_launched != 0);
     let is_to_wait = *ticket == 0 && (is_for_wrapping || (is_urgent && is_launched()));
-    call.header.ticket = if is_to_wait { hold::begin() } else { 0 };
+    call.header.ticket = if is_to_wait { hold::begin(0) } else { 0 };
     let bytes = if call.fingerprint == 0 { offset_of!(Call, pointers) } else { size_of::<Call>() };
     let ring = core::ptr::from_ref(&CALLS).cast_mut().cast();
     // SAFETY: a `RingBuf` is its map definition, and `bytes` is at most the size of `call`.

@@ -18,13 +18,25 @@ const NESTING_BYTES: u64 = 16 << 10;
 /// The most that one of the inline engine's wrappers uses.
 const WRAPPER_BYTES: u64 = 1 << 10;
 
+/// One role for all that work on the same side of a queue. A provider may build one of those from another.
+#[inline(always)]
+fn family(role: Role) -> Role {
+    if role <= Role::ReadField {
+        Role::PollCq
+    } else if role <= Role::BindMw {
+        Role::PostSend
+    } else {
+        role
+    }
+}
+
 /// Whether a call to `function` is only a part of the open call `outer`, as ibv_reg_mr_iova2 is of ibv_reg_mr.
 #[inline(always)]
 fn is_nested(outer: &Frame, function: Function, registers: &pt_regs, stack: u64) -> bool {
     let Some(Function { role, .. }) = Function::from_code(outer.call.header.code as u16) else {
         return false;
     };
-    let is_alike = role == function.role || (role < Role::Wait && function.role < Role::Wait);
+    let is_alike = family(role) == family(function.role);
     let is_part = matches!(role, Role::Open | Role::Close) && function.role >= Role::Open;
     outer.probe != registers.rip
         && outer.call.stack.wrapping_sub(stack) < NESTING_BYTES

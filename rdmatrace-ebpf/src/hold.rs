@@ -5,7 +5,7 @@ use core::ffi::c_void;
 use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated::{bpf_copy_from_user_task, bpf_get_current_task_btf, bpf_task_pt_regs};
 use rdmatrace_common::count::Engine;
-use rdmatrace_common::hold::{CLAIMED, IN_THE_WAY, LIMIT_NS, SILENCE_NS};
+use rdmatrace_common::hold::{CLAIMED, LIMIT_NS, SILENCE_NS, waiter};
 
 use crate::engine::Probe;
 use crate::maps::{GLOBALS, settings};
@@ -18,9 +18,9 @@ const STEPS_PER_YIELD: u64 = 64;
 /// In the count of a kernel `rw_semaphore`.
 const RWSEM_HAS_WAITERS: u64 = 1 << 1;
 
-/// Draws a ticket. It is zero if the thread cannot wait, because the tracer is silent or its place is taken.
+/// Draws a ticket for a [`waiter`] with `flags`. It is zero if the thread cannot wait, because the tracer is silent or its place is taken.
 #[inline(always)]
-pub fn begin() -> u64 {
+pub fn begin(flags: u64) -> u64 {
     let holds = &GLOBALS.holds;
     let heartbeat_ns = holds.heartbeat_ns.get();
     if heartbeat_ns == 0 || heartbeat_ns == holds.silent_after_ns.get() {
@@ -29,7 +29,7 @@ pub fn begin() -> u64 {
     let ticket = Probe::UNTIMED.add(&holds.last_ticket, 1) + 1;
     match holds.place(ticket).zip(holds.thread(ticket)) {
         Some((place, thread)) if Probe::UNTIMED.replace(place, 0, ticket) => {
-            thread.set(pid_and_tid() & u64::from(u32::MAX));
+            thread.set(waiter::new(ticket, pid_and_tid() as u32) | flags);
             ticket
         }
         _ => 0,
@@ -88,14 +88,14 @@ pub extern "C" fn wait_for_tracer(ticket: u64, has_second_hold: u64) -> u64 {
         }
         if held == ticket && blocks_an_attach() {
             match holds.thread(ticket) {
-                Some(thread) if has_second_hold == 0 => thread.set(thread.get() | IN_THE_WAY),
+                Some(thread) if has_second_hold == 0 => thread.set(thread.get() | waiter::IN_THE_WAY),
                 _ => return false,
             }
         }
         held & !CLAIMED == ticket
             && heartbeat_ns != 0
             && now_ns < began_ns + LIMIT_NS
-            && (step % STEPS_PER_YIELD != 0 || yield_core())
+            && (!step.is_multiple_of(STEPS_PER_YIELD) || yield_core())
     };
     Probe::UNTIMED.repeat(MAX_STEPS, [], move |_, []| {
         Probe::UNTIMED.repeat(MAX_STEPS, [], move |step, []| is_due(step));

@@ -9,6 +9,7 @@ use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_get_current_task};
 use rdmatrace_common::calls::Header;
 use rdmatrace_common::count::{Engine, bounded_get};
 use rdmatrace_common::functions::{Function, Role};
+use rdmatrace_common::hold::waiter;
 
 use crate::engine::{Probe, copy};
 use crate::hold;
@@ -30,7 +31,9 @@ const PATH_BYTES: usize = 192;
 /// Sends a notice about the running thread, and returns its ticket if it `is_to_wait`.
 #[inline(always)]
 fn notify(function: Function, is_to_wait: bool) -> u64 {
-    let (ids, ticket) = (pid_and_tid(), if is_to_wait { hold::begin() } else { 0 });
+    // A library may be on a file system that gives up an open for a signal. The device holds the process again later.
+    let flags = if function == Role::Gate.with(0) { waiter::MUST_NOT_STOP } else { 0 };
+    let (ids, ticket) = (pid_and_tid(), if is_to_wait { hold::begin(flags) } else { 0 });
     let (pid, tid, time_ns) = ((ids >> 32) as u32, ids as u32, Probe::now().now_ns());
     let header = Header { code: function.code().into(), pid, tid, ticket, time_ns };
     if CALLS.output::<Header>(header, 0).is_ok() {

@@ -1,6 +1,6 @@
 //! The `rdmatrace` command.
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::process::ExitCode;
 
 use rdmatrace::command::cli::Cli;
@@ -22,7 +22,7 @@ async fn main() -> ExitCode {
         if let Some(usage) = error.downcast_ref::<clap::Error>() {
             usage.exit();
         }
-        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        if rdmatrace::command::has_lost_its_reader(&error) {
             return ExitCode::SUCCESS;
         }
         let _ = stderr().write_all(format!("rdmatrace: {}\n", plain(&format!("{error:#}"))).as_bytes());

@@ -63,7 +63,9 @@ fn a_closed_pipe_ends_it_quietly(t: &Test) {
 }
 
 fn a_command_without_rdma_is_watched_and_left(t: &Test) {
-    let mut tracer = t.launch(cmd!("rdmatrace stat --engine passive --interval 20ms"), &cmd!("sleep 1000"));
+    // The command would ignore the signal, so it is for the tracer alone.
+    let stat = cmd!("env --ignore-signal=TERM rdmatrace stat --engine passive --interval 20ms");
+    let mut tracer = t.launch(stat, &cmd!("sleep 1000"));
     tracer.process.wait_for_output("uses no RDMA so far");
     tracer.process.signal(Signal::SIGTERM);
     let (ended, report) = tracer.wait();

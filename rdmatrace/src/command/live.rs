@@ -170,7 +170,7 @@ impl Run {
         if let Some(child) = child.as_mut().filter(|_| waits_for_command) {
             child.wait().await;
         }
-        written.transpose()?;
+        written.filter(|written| !written.as_ref().is_err_and(super::has_lost_its_reader)).transpose()?;
         let command_status = child.as_ref().and_then(|child| child.status);
         let status = failure_status(&report, self.fail_on).or(command_status).unwrap_or(0).into();
         Ok(Ending {

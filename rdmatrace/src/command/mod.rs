@@ -21,12 +21,15 @@ use anyhow::{Context, Result};
 
 use self::cli::{Cli, Command};
 
-/// `status`, unless writing the output failed. A reader that has gone is no failure, and changes no verdict.
+/// Whether `error` only says that the reader of an output has gone. That is no failure, and changes no verdict.
+pub fn has_lost_its_reader(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// `status`, unless writing the output failed.
 fn after_output(printed: io::Result<()>, status: ExitCode) -> Result<ExitCode> {
-    match printed {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(error).context("cannot write to standard output")
-        }
+    match printed.context("cannot write to standard output") {
+        Err(error) if !has_lost_its_reader(&error) => Err(error),
         _ => Ok(status),
     }
 }

@@ -65,7 +65,10 @@ pub async fn run(args: RecordArgs) -> Result<ExitCode> {
         let _ = output::write(out, &ending.report, Format::Text, &Pattern::default());
     }
     ending.mention_running_command();
-    recorded.map(|()| ending.status)
+    match recorded {
+        Err(error) if !super::has_lost_its_reader(&error) => Err(error),
+        _ => Ok(ending.status),
+    }
 }
 
 async fn follow(destination: Destination, run: &mut Run) -> Result<()> {

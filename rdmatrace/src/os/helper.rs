@@ -6,24 +6,20 @@ use std::io;
 use nix::sys::{prctl, wait};
 use nix::unistd::{self, ForkResult};
 
-/// Runs `work` in a process called `name`, which so outlives `killall rdmatrace`. Tells whether it could.
+/// Runs `work` in a process called `name`, which so outlives `killall rdmatrace`.
 ///
-/// We wait for all our children, so it is a grandchild that init adopts. The first process of a container would get it
-/// back, and has no helpers.
+/// It is a grandchild that init adopts, so that it is not taken for a part of a launched command.
 ///
 /// # Safety
 ///
 /// `work` runs after a fork, and must make only system calls.
-pub unsafe fn spawn(name: &CStr, work: impl FnOnce()) -> io::Result<bool> {
-    if std::process::id() == 1 {
-        return Ok(false);
-    }
+pub unsafe fn spawn(name: &CStr, work: impl FnOnce()) -> io::Result<()> {
     // SAFETY: the child and the grandchild make only system calls, and leave by _exit.
     unsafe {
         if let ForkResult::Parent { child } = unistd::fork()? {
             // This fails only where SIGCHLD is ignored, and then the kernel has reaped it.
             let _ = wait::waitpid(child, None);
-            return Ok(true);
+            return Ok(());
         }
         if let Ok(ForkResult::Child) = unistd::fork() {
             let _ = prctl::set_name(name);

@@ -85,7 +85,7 @@ impl Session {
     /// Attaches or launches, and returns once counting has begun.
     pub async fn begin(plan: Plan) -> Result<(Self, Origin)> {
         let command = if let Target::Command(command) = &plan.target { Some(command) } else { None };
-        let (signals, launches) =
+        let (mut signals, launches) =
             (Signals::listen(command).context("cannot listen for signals")?, command.is_some());
         let (mut draft, mut targets) = (Draft::default(), Targets::new(Scope::Host));
         allow_many_descriptors()?;
@@ -105,6 +105,7 @@ impl Session {
             (Target::Command(command), tracer) => {
                 targets.scope = Scope::Launched;
                 let gate = tracer.as_mut().and_then(|tracer| tracer.gate_event(&mut draft));
+                signals.check_before_launch().await?;
                 let (child, gate_link) = launch::start(command, signals, gate)?;
                 tracer.iter_mut().zip(gate_link).for_each(|(tracer, link)| tracer.keep(link));
                 targets.add_child(&mut draft, child.pid)?;

@@ -10,7 +10,7 @@ use super::terminal::LEAVE;
 use crate::os::helper;
 
 /// Our end of the pipe that the watchdog waits on. If it closes without a word, the watchdog acts.
-pub struct Watchdog(Option<PipeWriter>);
+pub struct Watchdog(PipeWriter);
 
 impl Watchdog {
     /// Starts a watchdog for the terminal on standard output, which is still as the user had it.
@@ -25,16 +25,14 @@ impl Watchdog {
             watch(reader, terminal.as_fd(), &modes);
         };
         // SAFETY: it makes only system calls.
-        let is_watching = unsafe { helper::spawn(c"tty-restorer", work) }?;
-        Ok(Self(is_watching.then_some(writer)))
+        unsafe { helper::spawn(c"tty-restorer", work) }?;
+        Ok(Self(writer))
     }
 
     /// Tells the watchdog that the terminal is restored.
-    pub fn dismiss(self) {
-        if let Some(mut pipe) = self.0 {
-            // A watchdog that has gone needs no telling.
-            let _ = pipe.write_all(&[0]);
-        }
+    pub fn dismiss(mut self) {
+        // A watchdog that has gone needs no telling.
+        let _ = self.0.write_all(&[0]);
     }
 }
 

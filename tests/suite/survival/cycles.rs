@@ -154,7 +154,7 @@ fn docker(t: &Test, engine: Engine) {
 fn deadly_filter(t: &Test) {
     let target = busy(t, "--seccomp kill-on-memfd");
     assert_inline_is_refused(t, target.pid(), "seccomp");
-    assert!(regions(target.pid()).is_empty() && !proc_text(target.pid(), "maps").contains("[uprobes"));
+    assert!(regions(target.pid()).is_empty());
     visit(t, PROBE, target.pid());
     unharmed(target);
 

@@ -24,6 +24,7 @@ pub fn register(suite: &mut Suite) {
     });
     suite.test("exceptions_longjmp_and_cancellation", on::CARD, unwinding);
     suite.test("exceptions_through_verbs_calls", on::CARD, throwing);
+    suite.test("a_handler_inside_a_call_on_the_same_qp", on::CARD, interrupted);
 }
 
 /// The 100 writes of `program` are counted by each engine, attached and launched.
@@ -181,4 +182,9 @@ fn throwing(t: &Test) {
         assert_eq!(writes_in(&report), Some(100));
         assert_owns_up(&report, "unwound");
     }
+}
+
+fn interrupted(t: &Test) {
+    let report = t.launch(PROBE.stat(), &build(t, "cc", "interrupted.c", "-libverbs")).finish();
+    assert_eq!(counter(&report.only_ia()["totals"], "post_recv"), Some(1));
 }

@@ -11,6 +11,8 @@ pub fn register(suite: &mut Suite) {
     suite.test("ctrl_z_and_fg_work_on_a_command", on::HOST, job_control);
     suite.test("a_command_gets_back_what_sudo_took", on::HOST, sudo);
     suite.test("a_command_outlives_a_failed_output_and_gives_its_status", on::HOST, failed_output);
+    suite.test("a_child_that_is_not_the_commands_is_not_waited_for", on::HOST, stranger);
+    suite.test("a_command_is_not_launched_after_a_signal_to_stop", on::HOST, early_signal);
 }
 
 /// Prints all that a process inherits, and whether a probe was ever hit in it.
@@ -100,6 +102,22 @@ fn job_control(t: &Test) {
 
 /// A launcher that saw the tracer end would take the rank for dead.
 fn failed_output(t: &Test) {
-    let script = "rdmatrace stat -i 10ms -- sh -c 'sleep 1; touch done; exit 42' | true; echo ${PIPESTATUS[0]} $(ls done)";
-    assert_eq!(t.run(&Cmd::shell(script)).stdout, "42 done\n");
+    for output in ["stat -i 10ms", "record -i 10ms -o -", "record -q -o /dev/null --json /dev/stdout"] {
+        let command = "sh -c 'sleep 0.3; touch done; exit 42'";
+        let script =
+            format!("rdmatrace {output} -- {command} | true; echo ${{PIPESTATUS[0]}} $(ls done); rm done");
+        assert_eq!(t.run(&Cmd::shell(&script)).stdout, "42 done\n", "of {output}");
+    }
+}
+
+/// bash makes `cat` a child of the tracer, and `cat` ends only after that.
+fn stranger(t: &Test) {
+    assert_eq!(t.run(&Cmd::shell("exec > >(cat); exec rdmatrace stat -- sh -c 'exit 42'")).status, 42);
+}
+
+/// The signal is pending from the tracer's start.
+fn early_signal(t: &Test) {
+    let script = Cmd::shell("kill -TERM $$; exec rdmatrace stat -- touch launched");
+    assert_eq!(t.run(&cmd!("env --block-signal=TERM").wrapping(&script)).status, 128 + 15);
+    assert!(!fs::exists(t.path("launched")).unwrap());
 }

@@ -16,7 +16,7 @@ static inline struct ibv_qp *open_qp(void)
 	memset(&shape, 0, sizeof shape);
 	shape.send_cq = shape.recv_cq = ibv_create_cq(context, 4, NULL, NULL, 0);
 	shape.qp_type = IBV_QPT_RC;
-	shape.cap.max_send_wr = shape.cap.max_send_sge = 4;
+	shape.cap.max_send_wr = shape.cap.max_send_sge = shape.cap.max_recv_wr = shape.cap.max_recv_sge = 4;
 	struct ibv_qp *qp = ibv_create_qp(ibv_alloc_pd(context), &shape);
 	assert(qp);
 

@@ -21,11 +21,15 @@ const ALSO_PASSED_ON: [Signal; 4] = [Signal::SIGQUIT, Signal::SIGUSR2, Signal::S
 /// How long after us the other processes of a job may get a signal that is sent to them all.
 const WITNESS_TIME: Duration = Duration::from_millis(50);
 
+fn asks_to_stop(signal: Signal) -> bool {
+    STOPPING.contains(&signal) || signal == Signal::SIGQUIT
+}
+
 /// A process beside us, which gets what is sent to our whole group or job. The command has such a signal already.
 struct Witness(UnixStream);
 
 impl Witness {
-    fn start() -> io::Result<Option<Self>> {
+    fn start() -> io::Result<Self> {
         let (ours, mut its) = UnixStream::pair()?;
         ours.set_read_timeout(Some(10 * WITNESS_TIME))?;
         let work = move || {
@@ -43,9 +47,9 @@ impl Witness {
             }
         };
         // SAFETY: it makes only system calls.
-        let is_started = unsafe { helper::spawn(c"signal-witness", work) }?;
+        unsafe { helper::spawn(c"signal-witness", work) }?;
         // Its first word says that it has blocked all signals.
-        Ok((is_started && (&ours).read_exact(&mut [0]).is_ok()).then_some(Self(ours)))
+        (&ours).read_exact(&mut [0]).map(|()| Self(ours))
     }
 
     fn has_seen(&mut self, signal: Signal) -> bool {
@@ -67,7 +71,7 @@ impl Signals {
     /// Listens for those that end a run and, if it is to launch `command`, for those that concern that.
     pub fn listen(command: Option<&super::Command>) -> io::Result<Self> {
         let is_detached = command.is_some_and(|command| matches!(command.output, super::Output::Detached(_)));
-        let witness = (command.is_some() && !is_detached).then(Witness::start).transpose()?.flatten();
+        let witness = (command.is_some() && !is_detached).then(Witness::start).and_then(Result::ok);
         let stopping = STOPPING.into_iter().filter(|it| *it != Signal::SIGHUP || !was_ignored(libc::SIGHUP));
         stopping.clone().try_for_each(|signal| stream::give_up_after(signal as i32))?;
         let others = ALSO_PASSED_ON.into_iter().chain([Signal::SIGCHLD]).filter(|_| command.is_some());
@@ -76,6 +80,18 @@ impl Signals {
         let streams = all.iter().map(listen).collect::<io::Result<_>>()?;
         SigSet::from_iter(all).thread_unblock()?;
         Ok(Self { streams, witness, is_detached })
+    }
+
+    /// Fails if one that asks us to stop has come, when the command is about to be launched and so has not had it.
+    pub async fn check_before_launch(&mut self) -> anyhow::Result<()> {
+        while let Ok(signal) = tokio::time::timeout(Duration::from_millis(1), self.next()).await {
+            if asks_to_stop(signal) && !was_ignored(signal as i32) {
+                return Err(
+                    anyhow::anyhow!("{signal} came first").context(super::NotStarted(128 + signal as u8))
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Waits for the next one.
@@ -97,26 +113,35 @@ pub struct Child {
     pub status: Option<u8>,
     signals: Signals,
     is_told_to_stop: bool,
+    /// The children that we had before it, such as the `tee` in `rdmatrace > >(tee log)`. They are not waited for.
+    strangers: Vec<u32>,
 }
 
 impl Child {
-    pub(super) fn new(pid: u32, signals: Signals) -> Self {
-        Self { pid, status: None, signals, is_told_to_stop: false }
+    pub(super) fn new(pid: u32, signals: Signals, strangers: Vec<u32>) -> Self {
+        Self { pid, status: None, signals, is_told_to_stop: false, strangers }
     }
 
-    /// Takes the statuses of our children, and tells whether any is left. nix's `waitpid` fails on real-time signals.
+    /// Takes the statuses of our children, and tells whether any of the command's is left.
+    ///
+    /// nix's `waitpid` fails on real-time signals.
     fn reap(&mut self) -> bool {
         loop {
             let mut status = 0;
             // SAFETY: the pointer is to an integer.
             match unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) } {
-                pid @ ..=0 => return pid == 0,
+                ..0 => return false,
+                0 => return self.status.is_none() || self.strangers.is_empty() || self.has_orphans(),
                 pid if pid as u32 != self.pid => {}
                 _ if libc::WIFEXITED(status) => self.status = Some(libc::WEXITSTATUS(status) as u8),
                 _ if libc::WIFSIGNALED(status) => self.status = Some(128 + libc::WTERMSIG(status) as u8),
                 _ => {}
             }
         }
+    }
+
+    fn has_orphans(&self) -> bool {
+        super::children(std::process::id()).iter().any(|child| !self.strangers.contains(child))
     }
 
     /// Passes signals on until the command and all that it started have exited; or, once it was told to stop, until it
@@ -128,7 +153,7 @@ impl Child {
             if STOPPING.contains(&signal) && (is_hangup || was_ignored(signal as i32)) {
                 return;
             }
-            self.is_told_to_stop |= STOPPING.contains(&signal) || signal == Signal::SIGQUIT;
+            self.is_told_to_stop |= asks_to_stop(signal);
             if signal != Signal::SIGCHLD
                 && self.status.is_none()
                 && !self.signals.witness.as_mut().is_some_and(|witness| witness.has_seen(signal))

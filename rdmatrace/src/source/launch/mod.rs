@@ -52,13 +52,14 @@ impl std::fmt::Display for NotStarted {
     }
 }
 
+/// The children of process `pid`.
+fn children(pid: u32) -> Vec<u32> {
+    let tasks = Process::new(pid as i32).and_then(|process| process.tasks()).into_iter().flatten().flatten();
+    tasks.flat_map(|task| task.children().unwrap_or_default()).collect()
+}
+
 /// The pids of all that we have launched, and of their descendants.
 pub fn descendants() -> Vec<u32> {
-    let children = |pid: u32| {
-        let tasks =
-            Process::new(pid as i32).and_then(|process| process.tasks()).into_iter().flatten().flatten();
-        tasks.flat_map(|task| task.children().unwrap_or_default()).collect::<Vec<u32>>()
-    };
     let (mut found, mut next) = (children(process::id()), 0);
     while let Some(&pid) = found.get(next) {
         found.extend(children(pid));
@@ -93,6 +94,7 @@ pub fn start(command: Command, signals: Signals, gate: Option<u64>) -> Result<(C
 
     // Orphans become ours, so that the gate knows them for the command's, and its whole tree can be waited for.
     nix::sys::prctl::set_child_subreaper(true)?;
+    let strangers = children(process::id());
     let (sender, started) = mpsc::channel();
     thread::Builder::new().name("parent".to_owned()).spawn(move || {
         let gate = gate
@@ -109,5 +111,5 @@ pub fn start(command: Command, signals: Signals, gate: Option<u64>) -> Result<(C
         anyhow::anyhow!("cannot run {program:?}: {error}; check its name, or give its full path")
             .context(NotStarted(status))
     });
-    Ok((Child::new(spawned?.id(), signals), gate))
+    Ok((Child::new(spawned?.id(), signals, strangers), gate))
 }

@@ -37,8 +37,9 @@ pub struct Seized {
 }
 
 impl Seized {
-    /// Has thread `tid` stop before it runs another instruction of its own. The error goes after "process N".
-    pub fn new(tid: u32) -> Result<Self> {
+    /// Has thread `tid` stop before it runs another instruction of its own, if it `is_still_in_probe` at the last moment.
+    /// The error goes after "process N".
+    pub fn new(tid: u32, is_still_in_probe: impl FnOnce() -> bool + Send + 'static) -> Result<Self> {
         let (tid, (requests, received)) = (Pid::from_raw(tid as i32), mpsc::channel::<Request>());
         thread::Builder::new().name("ptracer".to_owned()).spawn(move || {
             let _awake = stay_awake();
@@ -46,9 +47,11 @@ impl Seized {
             let _ = ptrace::detach(tid, None);
         })?;
         let seized = Self { tid, requests };
-        match seized.ask(|tid| {
-            ptrace::seize(tid, Options::PTRACE_O_TRACESYSGOOD).and_then(|()| ptrace::interrupt(tid))
-        }) {
+        let stop = |tid: Pid| {
+            ptrace::seize(tid, Options::PTRACE_O_TRACESYSGOOD)?;
+            if is_still_in_probe() { ptrace::interrupt(tid) } else { Ok(()) }
+        };
+        match seized.ask(stop) {
             Err(Errno::EPERM) => {
                 bail!(DEBUGGED)
             }

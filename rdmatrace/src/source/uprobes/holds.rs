@@ -4,14 +4,14 @@
 //! its core, and each probe that we place waits for that lock. So threads that wait in a crowd are put to sleep.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 use std::{io, thread};
 
 use anyhow::Result;
-use rdmatrace_common::hold::{CLAIMED, HEARTBEAT_NS, IN_THE_WAY, LIMIT_NS};
+use rdmatrace_common::hold::{CLAIMED, HEARTBEAT_NS, LIMIT_NS, SILENCE_NS, waiter};
 use rdmatrace_common::word::Word;
 
 use super::programs::SharedGlobals;
@@ -31,8 +31,8 @@ const QUEUE_NS: u64 = 20_000_000_000;
 /// Lets threads wait for us, for as long as it lives and we are not stopped.
 pub struct Holds {
     waiting: Waiting,
-    /// Closing it ends the heartbeat.
-    heartbeat: Option<mpsc::Sender<()>>,
+    /// Closing them ends its two threads.
+    threads: Vec<mpsc::Sender<()>>,
 }
 
 /// The threads that spin, and those that sleep.
@@ -43,6 +43,8 @@ struct Waiting {
     sleepers: Arc<Mutex<HashMap<u64, (Seized, u64)>>>,
     /// When the tracer last let a thread go, or until when it is excused from that.
     answered_ns: Arc<AtomicU64>,
+    /// Whether the tracer runs but answers nobody. No thread waits then, or each call would cost the limit again.
+    is_stuck: Arc<AtomicBool>,
 }
 
 /// When each spinning thread was first seen, and its time on a core until then, by ticket.
@@ -62,8 +64,11 @@ impl Waiting {
         self.globals.holds.place(ticket).filter(|place| ticket != 0 && place.get() & !CLAIMED == ticket)
     }
 
-    fn tid(&self, ticket: u64) -> u32 {
-        self.globals.holds.thread(ticket).map_or(0, |tid| tid.get() as u32)
+    /// The id of the thread with `ticket`, and its [`waiter`] flags.
+    fn waiter(&self, ticket: u64) -> Option<(u32, u64)> {
+        let word = self.globals.holds.thread(ticket)?.get();
+        let flags = word & (waiter::IN_THE_WAY | waiter::MUST_NOT_STOP);
+        (word == waiter::new(ticket, word as u32) | flags).then_some((word as u32, flags))
     }
 
     fn claim(&self, ticket: u64) -> bool {
@@ -81,83 +86,109 @@ impl Waiting {
 
     /// Has the thread stop in place of spinning. None if it has given up.
     fn seize(&self, ticket: u64) -> Result<Option<Seized>> {
-        let seized = self.claim(ticket).then(|| Seized::new(self.tid(ticket))).transpose()?;
-        Ok(seized.filter(|_| self.release(ticket)))
+        let Some((tid, _)) = self.waiter(ticket).filter(|_| self.claim(ticket)) else { return Ok(None) };
+        let waiting = self.clone();
+        let seized = Seized::new(tid, move || waiting.place(ticket).is_some())?;
+        Ok(self.release(ticket).then_some(seized))
     }
 
-    /// Puts a thread to sleep that has spun for long or asks for it; and all, if several were starved since `earlier` or sleep already.
-    fn thin_out(&self, earlier: &Spinners) -> Spinners {
-        let (now_ns, mut sleepers) = (monotonic_ns(), self.sleepers());
-        let answered_ns = self.answered_ns.load(Ordering::Relaxed);
-        sleepers.retain(|_, (_, since_ns)| {
-            now_ns < (answered_ns.max(*since_ns) + LIMIT_NS).min(*since_ns + QUEUE_NS)
-        });
-        let (mut spinners, mut crowd) = (Spinners::new(), sleepers.len());
+    /// Ends the spinning of the thread with `ticket`, by putting it to sleep where that can be done.
+    fn put_to_sleep(&self, ticket: u64) -> Option<Seized> {
+        let (tid, flags) = self.waiter(ticket)?;
+        log::debug!("thread {tid} must stop spinning");
+        let seized =
+            if flags & waiter::MUST_NOT_STOP == 0 { self.seize(ticket).ok().flatten() } else { None };
+        // One that may not sleep, or that a debugger has, must not keep everyone waiting.
+        if flags != 0 {
+            self.release(ticket);
+        }
+        seized
+    }
+
+    /// The threads that spin now, and how many of them have been kept off their cores since `earlier`.
+    fn spinners(&self, earlier: &Spinners, now_ns: u64) -> (Spinners, usize) {
+        let (mut spinners, mut starved) = (Spinners::new(), 0);
         let tickets = self.globals.holds.places.iter().map(|place| place.get() & !CLAIMED);
         for ticket in tickets.filter(|ticket| *ticket != 0) {
-            let on_core_ns = time_on_core_ns(self.tid(ticket)).unwrap_or(0);
+            let on_core_ns = self.waiter(ticket).and_then(|(tid, _)| time_on_core_ns(tid)).unwrap_or(0);
             let (since_ns, before_ns) = earlier.get(&ticket).copied().unwrap_or((now_ns, on_core_ns));
             spinners.insert(ticket, (since_ns, before_ns));
-            crowd += usize::from(now_ns - since_ns > on_core_ns.saturating_sub(before_ns) + STARVED_NS);
+            starved += usize::from(now_ns - since_ns > on_core_ns.saturating_sub(before_ns) + STARVED_NS);
         }
-        let is_in_the_way =
-            |ticket: u64| self.globals.holds.thread(ticket).is_some_and(|it| it.get() & IN_THE_WAY != 0);
-        let due = (spinners.iter()).filter(|(ticket, (since_ns, _))| {
-            crowd > 1 || now_ns > answered_ns.max(*since_ns) + SPIN_NS || is_in_the_way(**ticket)
-        });
+        (spinners, starved)
+    }
+
+    /// Puts a thread to sleep that has spun for long or asks for it; and all, if several are starved or sleep already.
+    fn thin_out(&self, earlier: &Spinners) -> Spinners {
+        let (now_ns, mut sleepers) = (monotonic_ns(), self.sleepers());
+        sleepers.retain(|_, (_, since_ns)| now_ns < *since_ns + QUEUE_NS);
+        let (spinners, starved) = self.spinners(earlier, now_ns);
+        let (is_crowded, answered_ns) =
+            (starved + sleepers.len() > 1, self.answered_ns.load(Ordering::Relaxed));
+        let is_due = |ticket: u64, since_ns: u64| {
+            let is_in_the_way = self.waiter(ticket).is_some_and(|(_, flags)| flags & waiter::IN_THE_WAY != 0);
+            is_crowded || is_in_the_way || now_ns > answered_ns.max(since_ns) + SPIN_NS
+        };
         // All at once, because each has to wait for a core among those that still spin.
         thread::scope(|scope| {
-            let seize = |(&ticket, &(since_ns, _)): (&u64, &(u64, u64))| {
-                log::debug!("thread {} is put to sleep while it waits", self.tid(ticket));
-                let work = move || {
-                    // One that a debugger has cannot sleep, and would keep everyone waiting.
-                    let seized =
-                        self.seize(ticket).inspect_err(|_| _ = is_in_the_way(ticket) && self.release(ticket));
-                    Some((ticket, (seized.ok()??, since_ns)))
-                };
-                thread::Builder::new().spawn_scoped(scope, work).ok()
-            };
-            let seizing: Vec<_> = due.filter_map(seize).collect();
-            sleepers.extend(seizing.into_iter().filter_map(|seizing| seizing.join().ok()?));
+            let mut stopping = Vec::new();
+            for (&ticket, &(since_ns, _)) in spinners.iter().filter(|(ticket, it)| is_due(**ticket, it.0)) {
+                let stop = move || Some((ticket, (self.put_to_sleep(ticket)?, since_ns)));
+                stopping.extend(thread::Builder::new().spawn_scoped(scope, stop));
+            }
+            sleepers.extend(stopping.into_iter().filter_map(|stopped| stopped.join().ok()?));
         });
         spinners
+    }
+
+    /// Shows that we run, until `stopped` is closed. It does nothing else, so that nothing can make it late.
+    fn beat(&self, stopped: &mpsc::Receiver<()>) {
+        while stopped.recv_timeout(Duration::from_nanos(HEARTBEAT_NS)) == Err(RecvTimeoutError::Timeout) {
+            let is_stuck = self.is_stuck.load(Ordering::Relaxed);
+            self.globals.holds.heartbeat_ns.set(if is_stuck { 0 } else { monotonic_ns() });
+        }
+        self.globals.holds.heartbeat_ns.set(0);
+    }
+
+    /// Looks after the waiting threads, until `stopped` is closed.
+    fn watch(&self, stopped: &mpsc::Receiver<()>) {
+        let (mut spinners, mut pause_ns) = (Spinners::new(), HEARTBEAT_NS);
+        while stopped.recv_timeout(Duration::from_nanos(pause_ns)) == Err(RecvTimeoutError::Timeout) {
+            spinners = self.thin_out(&spinners);
+            let mut sleepers = self.sleepers();
+            let waiting = spinners.values().map(|it| it.0).chain(sleepers.values().map(|it| it.1));
+            let (oldest_ns, answered_ns) = (waiting.min(), self.answered_ns.load(Ordering::Relaxed));
+            pause_ns = if oldest_ns.is_some() { LOOK_NS } else { HEARTBEAT_NS };
+            if oldest_ns.is_some_and(|ns| monotonic_ns() > ns.max(answered_ns) + LIMIT_NS - SILENCE_NS) {
+                self.is_stuck.store(true, Ordering::Relaxed);
+                sleepers.clear();
+            }
+        }
+        self.sleepers().clear();
     }
 }
 
 impl Holds {
     /// No thread waits yet.
     pub fn new(globals: SharedGlobals) -> Self {
-        Self {
-            waiting: Waiting { globals, sleepers: Arc::default(), answered_ns: Arc::default() },
-            heartbeat: None,
-        }
+        let (sleepers, answered_ns, is_stuck) = Default::default();
+        Self { waiting: Waiting { globals, sleepers, answered_ns, is_stuck }, threads: Vec::new() }
     }
 
     /// From now on threads wait.
     pub fn start(&mut self) -> io::Result<()> {
-        let (waiting, (heartbeat, stopped)) = (self.waiting.clone(), mpsc::channel());
-        waiting.globals.holds.heartbeat_ns.set(monotonic_ns());
-        thread::Builder::new().name("heartbeat".to_owned()).spawn(move || {
-            let mut spinners = Spinners::new();
-            loop {
-                let is_calm = spinners.is_empty() && waiting.sleepers().is_empty();
-                let pause = Duration::from_nanos(if is_calm { HEARTBEAT_NS } else { LOOK_NS });
-                if stopped.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
-                    break;
-                }
-                waiting.globals.holds.heartbeat_ns.set(monotonic_ns());
-                spinners = waiting.thin_out(&spinners);
-            }
-            waiting.globals.holds.heartbeat_ns.set(0);
-            waiting.sleepers().clear();
-        })?;
-        self.heartbeat = Some(heartbeat);
+        self.waiting.globals.holds.heartbeat_ns.set(monotonic_ns());
+        for (name, work) in [("heartbeat", Waiting::beat as fn(&_, &_)), ("holds", Waiting::watch)] {
+            let (waiting, (stop, stopped)) = (self.waiting.clone(), mpsc::channel());
+            thread::Builder::new().name(name.to_owned()).spawn(move || work(&waiting, &stopped))?;
+            self.threads.push(stop);
+        }
         Ok(())
     }
 
     /// Lets all go, and holds no more.
     pub fn stop(&mut self) {
-        self.heartbeat = None;
+        self.threads.clear();
     }
 
     /// The next answer is going to take a while, which is no sign of trouble.
@@ -186,8 +217,11 @@ impl Holds {
     /// Lets the thread go on.
     pub fn release(&self, ticket: u64) {
         let mut sleepers = self.waiting.sleepers();
-        if sleepers.remove(&ticket).is_some() || self.waiting.release(ticket) {
+        sleepers.remove(&ticket);
+        self.waiting.release(ticket);
+        if ticket != 0 {
             self.waiting.answered_ns.store(monotonic_ns(), Ordering::Relaxed);
+            self.waiting.is_stuck.store(false, Ordering::Relaxed);
         }
     }
 }

@@ -152,9 +152,13 @@ impl Tracee {
         let rets = exits::rets(&libc.code(fork)?, fork.start);
         let program = kit.programs.fork_exit.as_ref().context("no command was launched")?;
         let event = kit.linker.inheritable(program, libc, &rets).context("cannot follow its forks")?;
-        // A thread that has exited meanwhile needs none.
-        let open = |tid: u32| perf::open_inherited_event(event, tid, Lasts::UntilExec).ok();
-        self.fork_links = threads(self.memory.pid)?.into_iter().filter_map(open).collect();
+        for tid in threads(self.memory.pid)? {
+            match perf::open_inherited_event(event, tid, Lasts::UntilExec) {
+                // It has exited meanwhile.
+                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                link => self.fork_links.push(link.context("cannot follow its forks")?),
+            }
+        }
         Ok(())
     }
 
