@@ -6,7 +6,7 @@ use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, pt_regs};
 use aya_ebpf::helpers::bpf_ringbuf_output;
 use aya_log_ebpf::debug;
 use rdmatrace_common::calls::{CALL_RING_BYTES, Call, Point, Target, Thread};
-use rdmatrace_common::count::{Engine, bounded_get, life};
+use rdmatrace_common::count::{Engine, bounded_get, lifecycle};
 use rdmatrace_common::functions::{Function, Registration, Role};
 use rdmatrace_common::tables::{Cq, Key};
 use rdmatrace_common::verbs::{self, DeviceAttr, MrInitAttr, QpAttr, QpInitAttr};

@@ -5,7 +5,7 @@ use core::intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg, atomic_xadd};
 use core::mem::MaybeUninit;
 
 use aya_ebpf::helpers::{bpf_copy_from_user, bpf_ktime_get_ns, bpf_loop};
-use rdmatrace_common::count::{Engine, claims, obscured, poll};
+use rdmatrace_common::count::{Engine, obscured, poll, wr_id_index};
 use rdmatrace_common::tables::{Chunk, Claims, Cq, Qp, Shared};
 use rdmatrace_common::word::Word;
 use zerocopy::FromBytes;

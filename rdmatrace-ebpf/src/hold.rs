@@ -18,7 +18,9 @@ const STEPS_PER_YIELD: u64 = 64;
 /// In the count of a kernel `rw_semaphore`.
 const RWSEM_HAS_WAITERS: u64 = 1 << 1;
 
-/// Draws a ticket for a [`waiter`] with `flags`. It is zero if the thread cannot wait, because the tracer is silent or its place is taken.
+/// Draws a ticket for a [`waiter`] with `flags`.
+///
+/// It is zero if the thread cannot wait, because the tracer is silent or its place is taken.
 #[inline(always)]
 pub fn begin(flags: u64) -> u64 {
     let holds = &GLOBALS.holds;

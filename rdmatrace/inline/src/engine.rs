@@ -7,7 +7,7 @@ use core::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use core::mem::offset_of;
 use core::sync::atomic::{Ordering, compiler_fence};
 
-use rdmatrace_common::count::{Engine, claims};
+use rdmatrace_common::count::{Engine, wr_id_index};
 use rdmatrace_common::inline::{Owner, QpSlot, Slot, syscall};
 use rdmatrace_common::tables::{Chunk, Claims, Cq, Qp, Shared};
 use rdmatrace_common::word::Word;

@@ -22,7 +22,9 @@ use crate::source::process::seized::Seized;
 const LOOK_NS: u64 = 1_000_000;
 /// A thread that was kept off its core for this long is in a crowd.
 const STARVED_NS: u64 = 10_000_000;
-/// The longest that a thread spins while nobody is answered. It delays the removal of any probe on the host, and that can delay the placing of ours.
+/// The longest that a thread spins while nobody is answered.
+///
+/// It delays the removal of any probe on the host, and that can delay the placing of ours.
 const SPIN_NS: u64 = 500_000_000;
 
 /// A sleeping thread waits beyond [`LIMIT_NS`] while others are being answered, as when many ranks start, up to this.
