@@ -203,7 +203,7 @@ impl Pointers {
 
     /// Whether `is_set` holds for the offset of each pointer that every such object has.
     #[inline(always)]
-    pub fn are_there(self, is_set: impl Fn(i64) -> bool) -> bool {
+    pub fn has_required(self, is_set: impl Fn(i64) -> bool) -> bool {
         self.slots.iter().take(3).all(|(offset, _)| is_set(*offset))
     }
 }
@@ -269,7 +269,7 @@ pub const CQ_EX: Pointers = Pointers {
     ],
 };
 
-/// The watched functions that libibverbs and the providers export.
+/// The exported symbols that get uprobes. A provider's direct verbs that create a QP, CQ or MR need a row.
 pub const EXPORTS: &[(&str, Function)] = &[
     ("ibv_open_device", Role::Open.with(0)),
     ("verbs_open_device", Role::Open.with(0)),

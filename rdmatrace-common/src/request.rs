@@ -19,7 +19,7 @@ pub struct Request {
     pub shape: WrBits,
 }
 
-/// A request's length, SGE count, opcode and flags, and its standing in the ring.
+/// A WR's shape. Bits 0-31: bytes; 32-39: SGEs; 40-47: opcode; 48-51: the flags below; 52-63: the ring's lap.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct WrBits(pub u64);
 
@@ -28,14 +28,14 @@ impl WrBits {
     pub const SIGNALED: u64 = (SEND_SIGNALED as u64) << 48;
     /// Its data is inline.
     pub const INLINE: u64 = (SEND_INLINE as u64) << 48;
-    /// Its completion has been polled.
+    /// Its CQE has been polled. IBV_SEND_FENCE would shift to this bit, so [`Self::new`] masks it out.
     pub const DONE: u64 = 1 << 48;
-    /// There is a request here.
+    /// There is a WR here. IBV_SEND_SOLICITED would shift to this bit, and is masked out too.
     pub const PRESENT: u64 = 1 << 50;
     /// The bits that tell one lap of the ring from the next.
     pub const LAP: u64 = 0xfff << 52;
 
-    /// A request without data so far.
+    /// A WR with no SGEs yet. Of `send_flags`, only SIGNALED and INLINE are kept.
     #[inline(always)]
     pub fn new(opcode: u8, send_flags: u32) -> Self {
         Self(

@@ -145,7 +145,7 @@ pub mod signaling {
     pub const ALL: u64 = 2;
 }
 
-/// The places in [`Qp::cells`].
+/// Indexes into [`Qp::cells`]: the size histogram, then `UNREAD`, then each [`EpCounter`] up to `Flushes`.
 pub mod cell {
     use super::{EpCounter, SIZE};
 
@@ -185,7 +185,7 @@ pub struct Qp {
     pub disordered: Word,
     /// Whether some completed request was not timed.
     pub sampled: Word,
-    /// What every request needs comes before it, and with its key fills two cache lines of an inline slot.
+    /// Every post touches the fields above and this key; in an inline slot they fill two cache lines.
     pub identity: Identity,
     /// How many SGEs of a request may be read; zero for the general limit.
     pub max_sges: Word,

@@ -1,7 +1,7 @@
 //! The counters of queue pairs and shared receive queues.
 
 counters! {
-    /// The counters of a queue pair. Those up to `PostInline` are the ones that a send-queue request moves.
+    /// The counters of a queue pair. A row that counts send WRs must not follow `PostInline`: see `Batch`.
     EpCounter in Ep {
         PostSend, "post_send", Counter, Count, ["DCNT_EP_POST_SEND"], "Sends on a connected QP, with or without immediate data.";
         PostSendBytes, "post_send_bytes", Counter, Bytes, ["DCNT_EP_POST_SEND_DATA"], "Bytes in those sends.";
@@ -44,7 +44,7 @@ counters! {
     }
 }
 
-// The counting reaches some counters by their distance from others, so a row in the wrong place must not compile.
+// The counting reaches some counters by their distance from others, so these check the order.
 const _: () = {
     use EpCounter::*;
     let with_bytes = [

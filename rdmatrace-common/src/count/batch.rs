@@ -7,13 +7,19 @@ use zerocopy::{FromBytes, KnownLayout};
 
 use super::{Engine, bounded_get};
 use crate::buckets::SIZE;
-use crate::catalogue::EpCounter::*;
+use crate::catalogue::EpCounter::{self, *};
 use crate::request::{Request, WrBits, WrSlot};
 use crate::tables::{Qp, cell};
 use crate::verbs::opcode;
 
-/// The cells that a send-queue request can move.
+/// The cells that a send WR can add to.
 const CELLS: usize = cell::of(PostInline) + 1;
+
+/// The cell of `counter`, which must be one of those. Call it in a `const` block, so that a wrong row does not compile.
+const fn batched(counter: EpCounter) -> usize {
+    assert!(cell::of(counter) < CELLS, "the row of a counter of send WRs must not follow PostInline");
+    cell::of(counter)
+}
 
 /// The counter of each opcode, in four bits. A jump through a table would cost more than the counting.
 const COUNTER_OF_OPCODE: u64 = {
@@ -41,9 +47,9 @@ pub struct Batch {
     pub len: Cell<u64>,
     /// The sequence number of the first in the ring.
     pub first: Cell<u64>,
-    /// The shape of the latest requests, and how many in a row had it. They are not in `amounts`.
+    /// The current run of WRs with equal [`WrBits`]: those bits, and its length. It is not in `amounts` yet.
     shape: Cell<u64>,
-    alike: Cell<u64>,
+    run_len: Cell<u64>,
     /// A bit for each cell that has an amount.
     used: Cell<u64>,
     /// The request that a refusal of the whole batch is put down to.
@@ -93,21 +99,21 @@ impl Batch {
     #[inline(always)]
     pub(super) fn count(&self, shape: WrBits) {
         if self.shape.get() == shape.0 {
-            return self.alike.set(self.alike.get() + 1);
+            return self.run_len.set(self.run_len.get() + 1);
         }
-        self.each_of_latest(|cell, amount| self.add(cell, amount));
+        self.for_each_counter_of_run(|cell, amount| self.add(cell, amount));
         self.shape.set(shape.0);
-        self.alike.set(1);
+        self.run_len.set(1);
     }
 
-    /// Hands `take` each cell that the latest requests move, with the amount.
+    /// Calls `take(cell, amount)` for each counter of the current run. Every per-WR send counter is counted here.
     #[inline(always)]
-    fn each_of_latest(&self, take: impl Fn(usize, u64)) {
+    fn for_each_counter_of_run(&self, take: impl Fn(usize, u64)) {
         let shape = WrBits(self.shape.get());
         if !shape.has(WrBits::PRESENT) {
             return;
         }
-        let times = self.alike.get();
+        let times = self.run_len.get();
         let counter = (COUNTER_OF_OPCODE >> (4 * shape.opcode().min(15)) & 15) as usize;
         take(cell::of(PostSend) + counter, times);
         if counter <= PostRead as usize {
@@ -116,10 +122,10 @@ impl Batch {
         }
         take(SIZE.index(shape.bytes()), times);
         if shape.has(WrBits::SIGNALED) {
-            take(cell::of(PostSignaled), times);
+            take(const { batched(PostSignaled) }, times);
         }
         if shape.has(WrBits::INLINE) {
-            take(cell::of(PostInline), times);
+            take(const { batched(PostInline) }, times);
         }
     }
 
@@ -151,7 +157,7 @@ impl Batch {
         });
     }
 
-    /// Has the cells of `qp` that the latest requests will move fetched, while the provider is at work.
+    /// Prefetches the counters that `commit` will write, while the provider builds its WQEs.
     #[inline(always)]
     pub(super) fn prefetch<E: Engine>(&self, engine: E, qp: &Qp) {
         let size = SIZE.index(WrBits(self.shape.get()).bytes());
@@ -166,7 +172,7 @@ impl Batch {
         let add = |cell, amount| {
             bounded_get(&qp.cells, cell).into_iter().for_each(|word| _ = engine.add(word, amount))
         };
-        self.each_of_latest(add);
+        self.for_each_counter_of_run(add);
         self.each(engine, add);
     }
 
@@ -176,7 +182,7 @@ impl Batch {
         other.clear();
         self.each(engine, |cell, amount| other.add(cell, amount));
         other.shape.set(self.shape.get());
-        other.alike.set(self.alike.get());
+        other.run_len.set(self.run_len.get());
         other.len.set(self.len.get());
         other.first.set(self.first.get());
         other.suspect.set(&self.suspect.get());

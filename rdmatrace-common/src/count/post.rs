@@ -88,9 +88,11 @@ fn read_send<E: Engine>(engine: E, qp: &Qp, wr: &SendWr, address: u64, stamp_ns:
     (request, whole)
 }
 
-/// Puts `request` in the ring, claims its completion on the CQ `wr_id_index` unless that is zero, and returns its number.
+/// Pushes `request` on the ring and returns its sequence number.
+///
+/// If it is signaled and `claims`, the send CQ's id, is not zero, its wr_id is indexed to this QP.
 #[inline(always)]
-fn remember<E: Engine>(engine: E, qp: &Qp, ring: Ring<E>, claims: u64, request: &Request) -> u64 {
+fn push_wr<E: Engine>(engine: E, qp: &Qp, ring: Ring<E>, claims: u64, request: &Request) -> u64 {
     if claims != 0 && request.shape.has(signaled(qp)) {
         cold_path();
         wr_id_index::stake(engine, claims, request.wr_id, Owner { qp: qp.identity.id.get(), receive: false });
@@ -101,7 +103,7 @@ fn remember<E: Engine>(engine: E, qp: &Qp, ring: Ring<E>, claims: u64, request: 
 #[inline(always)]
 fn offer<E: Engine>(engine: E, qp: &Qp, batch: &Batch, request: &Request) {
     let (ring, len) = (Ring::to_fill(engine, qp), batch.len.get());
-    let seq = remember(engine, qp, ring, qp.send_claims.get(), request);
+    let seq = push_wr(engine, qp, ring, qp.send_claims.get(), request);
     if len == 0 {
         batch.first.set(seq);
         ring.pushed(seq, request.stamp_ns);
@@ -130,7 +132,7 @@ pub fn offer_list<E: Engine>(
                 cold_path();
                 batch.add(cell::UNREAD, 1);
             }
-            *first = remember(engine, qp, ring, claims, &request).min(*first);
+            *first = push_wr(engine, qp, ring, claims, &request).min(*first);
             batch.count(request.shape);
             (*address, *len) = (next, step + 1);
             next != 0
@@ -266,6 +268,8 @@ fn close_open<E: Engine>(engine: E, qp: &Qp) {
 }
 
 /// An ibv_wr_* builder is called on the `ibv_qp_ex` at `address`.
+///
+/// Of `wr_flags` only SIGNALED is kept: in this API it is the setter that makes a WR inline.
 #[inline(always)]
 pub fn build<E: Engine>(engine: E, qp: &Qp, address: u64, code: u8, rkey: u32, remote_address: u64) {
     close_open(engine, qp);

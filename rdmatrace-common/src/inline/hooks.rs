@@ -102,7 +102,7 @@ impl Lasting {
         mut replace: impl FnMut(Site, u64, u64),
     ) -> bool {
         let is_ours = |pointer| is_thunk_of(self.base.get(), pointer);
-        if !pointers.are_there(|offset| self.is_provider(word(offset)) || is_ours(word(offset))) {
+        if !pointers.has_required(|offset| self.is_provider(word(offset)) || is_ours(word(offset))) {
             return true;
         }
         let is_context = pointers.start == CONTEXT.start;

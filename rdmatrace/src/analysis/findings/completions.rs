@@ -47,8 +47,8 @@ impl Case<'_> {
             REM_INV_REQ if sent.is_some_and(could_overflow) => Kind::RecvTooSmall,
             LOC_LEN if request.is_none() && receive != Some(false) => Kind::RecvTooSmall,
             // Soft-RoCE has its own pair of statuses for it.
-            REM_OP if self.is_soft() && sent.is_some_and(could_overflow) => Kind::RecvTooSmall,
-            LOC_QP_OP if self.is_soft() && receive == Some(true) => Kind::RecvTooSmall,
+            REM_OP if self.is_soft_roce() && sent.is_some_and(could_overflow) => Kind::RecvTooSmall,
+            LOC_QP_OP if self.is_soft_roce() && receive == Some(true) => Kind::RecvTooSmall,
             _ => Kind::QpFailed,
         }
     }
@@ -92,7 +92,7 @@ impl Case<'_> {
         }
     }
 
-    fn is_soft(&self) -> bool {
+    fn is_soft_roce(&self) -> bool {
         let provider = self.context.world.ias.get(&self.qp.ep.ia).and_then(|ia| ia.provider.as_ref());
         provider.is_some_and(|provider| provider.starts_with("librxe"))
     }

@@ -1,4 +1,4 @@
-//! Foresees which functions a provider will put in its QPs, from the code that stores their addresses.
+//! Predicts the `ibv_qp_ex.wr_*` pointers that a provider will set, from the code that stores their addresses.
 //!
 //! A process given by pid is never held, and can use a new QP sooner than a probe goes in. So those functions are
 //! probed beforehand. This is only a guess: such a probe counts a call only if the QP does point to the function.
@@ -11,9 +11,9 @@ use iced_x86::{
 };
 use rdmatrace_common::functions::{Function, QP_EX};
 
-/// The most bytes of its own that a provider is taken to have before the `ibv_qp`.
+/// The greatest offset of the `ibv_qp` in the provider's own QP struct that is tried.
 const MAX_BIAS: i64 = 64;
-/// The fewest slots that must be filled for a guess to be made.
+/// A provider that sets fewer `wr_*` pointers than this gets no prediction.
 const MIN_SLOTS: usize = 8;
 
 /// The stores of function addresses in the function `code` at `address`: each one's offset from its base register.
@@ -86,7 +86,7 @@ fn moved(instruction: &Instruction, value: impl Fn(u32) -> [u64; 2]) -> [u64; 2]
 
 /// From the `stores` of each of a provider's functions: the functions for its QPs, each with the offset of its pointer.
 pub fn qp_functions(stores: impl Iterator<Item = Vec<(i64, u64)>>) -> BTreeSet<(u64, i64, Function)> {
-    // Whoever fills a table that starts with functions is not filling a QP.
+    // A function that stores a code pointer below the first `wr_*` offset is filling some other ops table.
     let stores: Vec<(i64, u64)> =
         stores.filter(|of_one| of_one.iter().all(|(offset, _)| *offset >= QP_EX.start)).flatten().collect();
     let fitting = |bias: i64| -> BTreeSet<(u64, i64, Function)> {
@@ -103,7 +103,7 @@ pub fn qp_functions(stores: impl Iterator<Item = Vec<(i64, u64)>>) -> BTreeSet<(
     };
     // Every extended QP has these, so the table ends where they are.
     let is_whole = |guess: &BTreeSet<(u64, i64, Function)>| {
-        QP_EX.are_there(|needed| guess.iter().any(|(_, offset, _)| *offset == needed))
+        QP_EX.has_required(|needed| guess.iter().any(|(_, offset, _)| *offset == needed))
     };
     // Of two that fit alike, the later wins: old libraries lack the last slots.
     let guesses =

@@ -190,7 +190,7 @@ pub fn context_fd(memory: &Memory, address: u64) -> Option<u32> {
     // The size of the `verbs_context` around it comes just before it, and grows with the library's version.
     let plausible = field(CONTEXT_ABI_COMPAT as i64)? == u64::MAX
         && (448..4096).contains(&field(-8)?)
-        && CONTEXT.are_there(|offset| field(offset).is_some_and(|to| memory.is_executable(to)));
+        && CONTEXT.has_required(|offset| field(offset).is_some_and(|to| memory.is_executable(to)));
     plausible.then(|| field(CONTEXT_CMD_FD as i64).map(|fds| fds as u32))?
 }
 

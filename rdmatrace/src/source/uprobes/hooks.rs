@@ -173,7 +173,9 @@ impl Hooks {
             stores.retain(|(_, address)| function_at(*address).is_some());
             Some(stores)
         });
-        for (address, slot, function) in predict_ops::qp_functions(stores) {
+        let predicted = predict_ops::qp_functions(stores);
+        log::debug!("{} functions are predicted for the QPs of {}", predicted.len(), image.name);
+        for (address, slot, function) in predicted {
             if let Some(range) = function_at(address)
                 && !self.plan.functions.contains_key(&(image.id, range.start))
             {

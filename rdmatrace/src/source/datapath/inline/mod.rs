@@ -38,7 +38,7 @@ use crate::source::uprobes::status_field;
 /// About what the wrappers add to a poll, and to a request or a completion, by `cargo xtask bench loops`.
 const POLL_NS: u64 = 3;
 const REQUEST_NS: u64 = 10;
-/// It goes after "process N".
+/// The error when another tracer has the process. It is printed after "process N".
 const TAKEN: &str = "has the wrappers of another rdmatrace, which is still running";
 
 /// An estimate of the time that the wrappers have added to the calls that `world` counts.

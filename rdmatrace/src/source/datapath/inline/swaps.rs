@@ -12,7 +12,7 @@ use crate::source::process::thunks::original_of;
 
 /// How far into libibverbs' private table of functions a pointer is looked for.
 const PRIVATE_WORDS: u64 = 128;
-/// It goes after "process N".
+/// The error when the thunks run out. It is printed after "process N".
 pub const TOO_MANY: &str = "has too many different functions to wrap";
 
 /// One pointer to replace.

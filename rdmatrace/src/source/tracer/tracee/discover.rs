@@ -174,7 +174,7 @@ impl Tracee {
         // What points to no code is private data, which lies where an extended object has its pointers.
         let is_code = |offset| self.memory.is_executable(word(offset));
         let mut wanted = Vec::new();
-        if !pointers.are_there(is_code) {
+        if !pointers.has_required(is_code) {
             return Ok(wanted);
         }
         if let Some(wrappers) = self.data_path.wrappers_mut() {
