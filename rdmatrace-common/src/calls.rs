@@ -10,7 +10,9 @@ use crate::verbs::SEND_WR_BYTES;
 use crate::word::Word;
 
 /// The size of the ring buffer of calls.
-pub const CALL_RING_BYTES: u32 = 2 << 20;
+///
+/// A busy process reports each of its QPs within milliseconds of an attach, and this holds 10,000 such records.
+pub const CALL_RING_BYTES: u32 = 8 << 20;
 
 /// Where the kernel keeps what the probes read, as byte offsets from its BTF. Zero is unknown.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]

@@ -222,7 +222,8 @@ fn send(call: &mut Call, ticket: &mut u64) {
     let is_launched = || maps::get(&TARGETS, &call.header.pid).is_some_and(|target| target.is_launched != 0);
     let is_to_wait = *ticket == 0 && (is_for_wrapping || (is_urgent && is_launched()));
     call.header.ticket = if is_to_wait { hold::begin(0) } else { 0 };
-    let bytes = if call.fingerprint == 0 { offset_of!(Call, pointers) } else { size_of::<Call>() };
+    let words = function.pointers().filter(|_| call.fingerprint != 0).map_or(0, |pointers| pointers.words);
+    let bytes = offset_of!(Call, pointers) + 8 * words.min(call.pointers.len());
     let ring = core::ptr::from_ref(&CALLS).cast_mut().cast();
     // SAFETY: a `RingBuf` is its map definition, and `bytes` is at most the size of `call`.
     if unsafe { bpf_ringbuf_output(ring, core::ptr::from_mut(call).cast(), bytes as u64, 0) } == 0 {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::fields::Field;
 use super::script::Place;
-use crate::source::ports::attribute::{self, DEVICES};
+use crate::source::sysfs::{self, DEVICES};
 
 /// Marks a tree as simulated, and holds each file until it is whole.
 const WORKSHOP: &str = ".rdmatrace-sim";
@@ -47,7 +47,7 @@ impl Tree {
     pub fn open(root: &Path, nodes: u8, ports: u8) -> Result<Self> {
         let (devices, workshop) = (root.join(DEVICES), root.join(WORKSHOP));
         ensure!(
-            workshop.is_dir() || attribute::entries(&devices).is_empty(),
+            workshop.is_dir() || sysfs::entries(&devices).is_empty(),
             "{root:?} holds devices that `sim` did not make; give it a new folder"
         );
         let tree = Self { draft: workshop.join(std::process::id().to_string()), devices };
@@ -82,7 +82,7 @@ impl Tree {
 
     /// The folder of the port at `place`.
     pub fn port(&self, Place { node, port }: &Place) -> Result<PathBuf> {
-        let Some((_, device)) = attribute::entries(&self.devices).into_iter().find(|(name, _)| name == node)
+        let Some((_, device)) = sysfs::entries(&self.devices).into_iter().find(|(name, _)| name == node)
         else {
             bail!("node \"{node}\" not found; the nodes are sim0, sim1 and so on, and --nodes gives more");
         };
@@ -103,12 +103,12 @@ impl Tree {
 
     /// Raises a counter of the port in `folder`, up to where it saturates.
     pub fn raise(&self, folder: &Path, field: &Field, amount: u64) -> Result<()> {
-        let value: u64 = attribute::text(folder, &field.file).and_then(|text| text.parse().ok()).unwrap_or(0);
+        let value: u64 = sysfs::text(folder, &field.file).and_then(|text| text.parse().ok()).unwrap_or(0);
         self.set(&folder.join(&field.file), value.saturating_add(amount).min(field.greatest).max(value))
     }
 }
 
 /// Whether the link of the port in `folder` is up.
 pub fn is_up(folder: &Path) -> bool {
-    attribute::state(folder, "state").as_deref() == Some("ACTIVE")
+    sysfs::state(folder, "state").as_deref() == Some("ACTIVE")
 }

@@ -19,6 +19,7 @@ pub mod process_env;
 pub mod sampler;
 mod session;
 mod slots;
+pub mod sysfs;
 pub mod targets;
 pub mod tracer;
 mod uprobes;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use procfs::process::{LimitValue, MMapPath};
 
-use super::ports::attribute::{self, DEVICES, entries};
+use super::sysfs::{self, DEVICES, entries};
 use crate::model::{ProcessEnv, is_active_state};
 
 /// Libraries that can move data without a verbs call, by the start of their file name.
@@ -30,7 +30,7 @@ pub fn read(process: &procfs::process::Process) -> Option<ProcessEnv> {
 
     let folder = Path::new("/proc").join(process.pid.to_string());
     let is_active =
-        |(_, port): &(_, PathBuf)| attribute::state(port, "state").is_some_and(|it| is_active_state(&it));
+        |(_, port): &(_, PathBuf)| sysfs::state(port, "state").is_some_and(|it| is_active_state(&it));
     // The kernel honours the capability only in the host's user namespace, and not in a rootless container's.
     let is_hosts =
         fs::metadata(folder.join("ns/user")).map_or(true, |namespace| namespace.ino() == HOST_USER_NS);

@@ -6,13 +6,10 @@ use foldhash::HashMap;
 use ratatui::crossterm::event::{Event as Input, KeyCode, KeyEvent, KeyEventKind, KeyModifiers};
 
 use super::feed::{Options, Request};
-use super::history::{History, Samples};
 use super::keys::{self, Action, Situation};
 use super::kinds;
 use super::list::{Cursor, List};
-use crate::model::{Finding, Id, Report};
-use crate::output::columns::ep::is_gone;
-use crate::output::table;
+use super::view_model::{Digest, ViewModel};
 
 /// What reaches the dashboard.
 pub enum Message {
@@ -67,57 +64,11 @@ impl View {
     }
 }
 
-/// A report, with what takes a pass over all its objects. The feed's thread makes it, so that no key waits for that.
-pub struct Digest {
-    report: Arc<Report>,
-    samples: Samples,
-    hidden_eps: usize,
-}
-
-impl Digest {
-    /// That of `report`.
-    pub fn of(report: Arc<Report>) -> Self {
-        let hidden_eps =
-            table::rows(&report, |ia| &ia.eps).filter(|row| !row.it.ep.visible && !is_gone(row)).count();
-        Self { samples: Samples::of(&report), hidden_eps, report }
-    }
-}
-
-/// What is shown: one report, and the rates that led to it.
-#[derive(Default)]
-pub struct ViewModel {
-    pub report: Arc<Report>,
-    pub history: History,
-    /// The live QPs whose traffic is not visible.
-    pub hidden_eps: usize,
-    /// The place of the gravest finding on each object, and on the IA of each such object.
-    findings: HashMap<Id, usize>,
-}
-
-impl ViewModel {
-    /// The gravest finding on the object `id`.
-    pub fn finding(&self, id: Id) -> Option<&Finding> {
-        self.findings.get(&id).map(|at| &self.report.findings[*at])
-    }
-
-    fn set(&mut self, Digest { report, samples, hidden_eps }: Digest) {
-        let ias: HashMap<_, _> =
-            report.ias().map(|(process, ia)| ((process.pid, Some(ia.device.as_str())), ia.id)).collect();
-        let objects = report.findings.iter().enumerate().rev().flat_map(|(at, Finding { subject, .. })| {
-            let ia = ias.get(&(subject.pid, subject.device.as_deref())).filter(|_| subject.pid.is_some());
-            subject.object.into_iter().chain(ia.copied()).map(move |id| (id, at))
-        });
-        self.findings = objects.collect();
-        self.history.record(samples);
-        (self.report, self.hidden_eps) = (report, hidden_eps);
-    }
-}
-
 /// The whole state of the dashboard.
 #[derive(Default)]
 pub struct App {
     pub options: Options,
-    pub scene: ViewModel,
+    pub model: ViewModel,
     /// Whether a report has come.
     pub begun: bool,
     pub view: View,
@@ -153,7 +104,7 @@ impl App {
     /// The view whose table takes the keys. The overview lends them to its main table.
     pub fn focus(&self) -> View {
         match self.view {
-            View::Overview if self.scene.report.is_of_host() => View::Ias,
+            View::Overview if self.model.report.is_of_host() => View::Ias,
             View::Overview => View::Eps,
             view => view,
         }
@@ -162,8 +113,8 @@ impl App {
     /// The table of `view`, in its present order.
     pub fn table(&mut self, view: View) -> Option<(&'static dyn List, &mut Cursor, &ViewModel)> {
         let (list, cursor) = (view.list()?, self.cursors.entry(view).or_default());
-        list.arrange(cursor, &self.scene);
-        Some((list, cursor, &self.scene))
+        list.arrange(cursor, &self.model);
+        Some((list, cursor, &self.model))
     }
 
     /// The filter of the table in focus.
@@ -172,8 +123,8 @@ impl App {
     }
 
     fn selected_pid(&mut self) -> Option<u32> {
-        let (list, cursor, scene) = self.table(self.focus())?;
-        list.process(cursor, scene).filter(|process| !process.exited)?.pid
+        let (list, cursor, model) = self.table(self.focus())?;
+        list.process(cursor, model).filter(|process| !process.exited)?.pid
     }
 
     /// What decides which keys apply.
@@ -210,7 +161,7 @@ impl App {
     }
 
     fn show(&mut self, report: Digest) {
-        self.scene.set(report);
+        self.model.set(report);
         self.begun = true;
         self.cursors.values_mut().for_each(Cursor::forget_report);
         // A page never turns into that of another object.
@@ -276,7 +227,7 @@ impl App {
                 self.resume();
                 return Some(Request::Reset);
             }
-            Action::Export => return self.begun.then(|| Request::Export(Arc::clone(&self.scene.report))),
+            Action::Export => return self.begun.then(|| Request::Export(Arc::clone(&self.model.report))),
             Action::Quit => return Some(Request::Quit),
             Action::Feed(action) => return Some(Request::Feed { action, pid: self.selected_pid() }),
         }

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::app::{App, ViewModel};
+use super::app::App;
 use super::keys::{self, Binding};
 use super::layout::{Block, Line, fit, line, span, spread};
+use super::view_model::ViewModel;
 use super::{page, theme};
 use crate::human::{self, plain};
 use crate::output::lines::HIGH_COST;
@@ -12,7 +13,7 @@ use crate::output::table;
 
 /// Who is traced, on which devices, and the time.
 pub fn header(app: &App, width: usize) -> Line {
-    let report = &app.scene.report;
+    let report = &app.model.report;
     let mut left = line("rdmatrace", theme::KEY);
     let mut right = Line::default();
     if app.begun {
@@ -82,7 +83,7 @@ pub fn tabs(app: &App, width: usize) -> Line {
 
 /// The worst finding in at most `height` lines, or that there is none.
 pub fn verdict(app: &App, width: usize, height: usize) -> Block {
-    let report = &app.scene.report;
+    let report = &app.model.report;
     let Some(finding) = report.findings.first() else {
         return vec![match app.begun {
             false => line(format!("{} ...", plain(&app.options.waiting)), theme::PLAIN),
@@ -129,11 +130,11 @@ fn blind_spots(ViewModel { report, hidden_eps, .. }: &ViewModel) -> Vec<String> 
 }
 
 /// What cannot be seen, and what seeing costs the target.
-pub fn sight(scene: &ViewModel, width: usize) -> Line {
-    let report = &scene.report;
+pub fn sight(model: &ViewModel, width: usize) -> Line {
+    let report = &model.report;
     let label = |text| span(text, theme::FAINT);
     let late = || table::rows(report, |ia| &ia.eps).any(|row| row.it.ep.life.created_ns.is_none());
-    let unseen = match blind_spots(scene).join(", ") {
+    let unseen = match blind_spots(model).join(", ") {
         spots if spots.is_empty() => {
             vec![label("Unseen: "), if late() { "the set-up before tracing" } else { "nothing" }.into()]
         }

@@ -11,9 +11,10 @@ use anyhow::{Context, Result};
 use ratatui::crossterm::event;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::app::{App, Digest, Message};
+use super::app::{App, Message};
 use super::keys::Binding;
 use super::terminal::Screen;
+use super::view_model::Digest;
 use crate::model::Report;
 
 /// How long after closing a key may still be taken from the terminal.

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use Need::*;
 
-use super::app::ViewModel;
 use super::layout::Block;
 use super::page;
+use super::view_model::ViewModel;
 use crate::human;
 use crate::model::*;
 use crate::output::columns::{comm, device, ep, evd, number, pid, port};
@@ -62,10 +62,10 @@ pub struct Kind<T: 'static> {
 }
 
 /// Ranks by powers of two of the load, so that rows with like loads do not trade places at every frame.
-fn rank(scene: &ViewModel, id: Id, standing: u32, (bytes, calls): (u64, u64)) -> Rank {
+fn rank(model: &ViewModel, id: Id, standing: u32, (bytes, calls): (u64, u64)) -> Rank {
     let magnitude = |amount: u64| u64::BITS - amount.leading_zeros();
     let severity =
-        scene.finding(id).map(|finding| finding.severity).filter(|severity| *severity > Severity::Info);
+        model.finding(id).map(|finding| finding.severity).filter(|severity| *severity > Severity::Info);
     (severity, [standing, magnitude(bytes), if bytes == 0 { magnitude(calls) } else { 0 }])
 }
 
@@ -125,14 +125,14 @@ pub static EPS: Kind<EpReport> = Kind {
     ],
     rows: |report| table::rows(report, |ia| &ia.eps).collect(),
     key: |row| row.it.ep.id.0,
-    rank: |row, scene| {
+    rank: |row, model| {
         let standing = if has_failed(row.it) { 2 } else { u32::from(!ep::is_gone(row)) };
-        rank(scene, row.it.ep.id, standing, ep::load(&row.it.recent, &row.it.recent_packets))
+        rank(model, row.it.ep.id, standing, ep::load(&row.it.recent, &row.it.recent_packets))
     },
-    finding: |row, scene| scene.finding(row.it.ep.id),
-    is_idle: |row, scene| {
+    finding: |row, model| model.finding(row.it.ep.id),
+    is_idle: |row, model| {
         let notable = has_failed(row.it) || ep::is_gone(row) || row.it.waiting.is_some();
-        !notable && scene.finding(row.it.ep.id).is_none() && scene.history.is_idle(row.it.ep.id)
+        !notable && model.finding(row.it.ep.id).is_none() && model.history.is_idle(row.it.ep.id)
     },
     is_gone: ep::is_gone,
     page: page::ep,
@@ -181,13 +181,13 @@ pub static IAS: Kind<IaReport> = Kind {
     ],
     rows: |report| table::rows(report, std::slice::from_ref).collect(),
     key: |row| row.it.id.0,
-    rank: |row, scene| {
+    rank: |row, model| {
         let standing = row
             .owner
             .map_or(0, |(process, _)| u32::from(!process.exited) * (1 + u32::from(process.pid.is_some())));
-        rank(scene, row.it.id, standing, ep::load(&row.it.recent_totals, &row.it.recent_packets))
+        rank(model, row.it.id, standing, ep::load(&row.it.recent_totals, &row.it.recent_packets))
     },
-    finding: |row, scene| scene.finding(row.it.id),
+    finding: |row, model| model.finding(row.it.id),
     is_idle: |_, _| false,
     is_gone: has_exited,
     page: page::ia,
@@ -224,14 +224,14 @@ pub static EVDS: Kind<EvdReport> = Kind {
     ],
     rows: |report| table::rows(report, |ia| &ia.evds).collect(),
     key: |row| row.it.id.0,
-    rank: |row, scene| {
+    rank: |row, model| {
         let [completions, polls] = [EvdCounter::Completions, EvdCounter::Polls]
             .map(|counter| row.it.recent.get(counter).unwrap_or(0));
-        rank(scene, row.it.id, (!is_evd_gone(row)).into(), (completions, polls))
+        rank(model, row.it.id, (!is_evd_gone(row)).into(), (completions, polls))
     },
-    finding: |row, scene| scene.finding(row.it.id),
-    is_idle: |row, scene| {
-        !is_evd_gone(row) && scene.finding(row.it.id).is_none() && scene.history.is_idle(row.it.id)
+    finding: |row, model| model.finding(row.it.id),
+    is_idle: |row, model| {
+        !is_evd_gone(row) && model.finding(row.it.id).is_none() && model.history.is_idle(row.it.id)
     },
     is_gone: is_evd_gone,
     page: page::evd,
@@ -268,8 +268,8 @@ pub static PORTS: Kind<PortReport> = Kind {
     ],
     rows: |report| table::ownerless(report, &report.ports).collect(),
     key: |row| row.it.port.id.0,
-    rank: |row, scene| rank(scene, row.it.port.id, 0, (0, 0)),
-    finding: |row, scene| scene.finding(row.it.port.id),
+    rank: |row, model| rank(model, row.it.port.id, 0, (0, 0)),
+    finding: |row, model| model.finding(row.it.port.id),
     is_idle: |_, _| false,
     is_gone: |_| false,
     page: page::port,

@@ -5,10 +5,10 @@ use std::fmt::Write;
 
 use ratatui::style::Style;
 
-use super::app::ViewModel;
 use super::kinds::{Kind, Need, Slot};
 use super::layout::{Block, Line, clip, fit, heading, line, span};
 use super::theme;
+use super::view_model::ViewModel;
 use crate::human;
 use crate::model::ProcessReport;
 use crate::output::table::{Cell, Row};
@@ -88,29 +88,29 @@ impl Cursor {
 /// A table of any kind of object.
 pub trait List: Sync {
     /// Brings the cursor's order up to date.
-    fn arrange(&self, cursor: &mut Cursor, scene: &ViewModel);
+    fn arrange(&self, cursor: &mut Cursor, model: &ViewModel);
     /// A heading, the titles and the rows, in at most `height` lines.
     fn draw(
         &self,
         cursor: &mut Cursor,
-        scene: &ViewModel,
+        model: &ViewModel,
         focused: bool,
         width: usize,
         height: usize,
     ) -> Block;
     /// All about the selected row.
-    fn page(&self, cursor: &Cursor, scene: &ViewModel, width: usize) -> Block;
+    fn page(&self, cursor: &Cursor, model: &ViewModel, width: usize) -> Block;
     /// The process of the selected row.
-    fn process<'a>(&self, cursor: &Cursor, scene: &'a ViewModel) -> Option<&'a ProcessReport>;
+    fn process<'a>(&self, cursor: &Cursor, model: &'a ViewModel) -> Option<&'a ProcessReport>;
 }
 
 impl<T> Kind<T> {
-    fn selected<'a>(&self, cursor: &Cursor, scene: &'a ViewModel) -> Option<Row<'a, T>> {
-        (self.rows)(&scene.report).into_iter().nth(cursor.order.get(cursor.position)?.0)
+    fn selected<'a>(&self, cursor: &Cursor, model: &'a ViewModel) -> Option<Row<'a, T>> {
+        (self.rows)(&model.report).into_iter().nth(cursor.order.get(cursor.position)?.0)
     }
 
     /// What a filter searches: the row's names and the id of its finding, in lower case.
-    fn names(&self, row: &Row<T>, scene: &ViewModel) -> String {
+    fn names(&self, row: &Row<T>, model: &ViewModel) -> String {
         let mut text = String::with_capacity(NAMES_BYTES);
         for slot in self.slots.iter().filter(|slot| !slot.column.amounts) {
             let _ = match (slot.column.cell)(row) {
@@ -119,16 +119,16 @@ impl<T> Kind<T> {
                 _ => Ok(()),
             };
         }
-        text.extend((self.finding)(row, scene).map(|finding| finding.id.as_str()));
+        text.extend((self.finding)(row, model).map(|finding| finding.id.as_str()));
         text.make_ascii_lowercase();
         text
     }
 
     /// The places of `rows`, in the chosen order.
-    fn sort(&self, rows: &[Row<T>], cursor: &Cursor, scene: &ViewModel) -> Vec<usize> {
+    fn sort(&self, rows: &[Row<T>], cursor: &Cursor, model: &ViewModel) -> Vec<usize> {
         let Some(column) = cursor.sort.map(|column| &self.slots[column].column) else {
             let mut order: Vec<usize> = (0..rows.len()).collect();
-            order.sort_by_cached_key(|at| Reverse((self.rank)(&rows[*at], scene)));
+            order.sort_by_cached_key(|at| Reverse((self.rank)(&rows[*at], model)));
             cursor.reversed.then(|| order.reverse());
             return order;
         };
@@ -242,20 +242,20 @@ fn widen(chosen: &mut [(usize, usize)], full_widths: &[usize], room: &mut usize)
 }
 
 impl<T> List for Kind<T> {
-    fn arrange(&self, cursor: &mut Cursor, scene: &ViewModel) {
+    fn arrange(&self, cursor: &mut Cursor, model: &ViewModel) {
         if std::mem::replace(&mut cursor.fresh, true) {
             return;
         }
-        let rows = (self.rows)(&scene.report);
+        let rows = (self.rows)(&model.report);
         let filter = cursor.filter.to_ascii_lowercase();
         let words: Vec<&str> = filter.split_whitespace().collect();
         if !words.is_empty() && cursor.names.is_empty() {
-            cursor.names = rows.iter().map(|row| self.names(row, scene)).collect();
+            cursor.names = rows.iter().map(|row| self.names(row, model)).collect();
         }
         if cursor.sorted_by.replace((cursor.sort, cursor.reversed)) != cursor.sorted_by {
             let facts: Vec<_> =
-                rows.iter().map(|row| ((self.key)(row), (self.is_idle)(row, scene))).collect();
-            let sorted = self.sort(&rows, cursor, scene).into_iter();
+                rows.iter().map(|row| ((self.key)(row), (self.is_idle)(row, model))).collect();
+            let sorted = self.sort(&rows, cursor, model).into_iter();
             cursor.sorted = sorted.map(|at| (at, facts[at].0, facts[at].1)).collect();
         }
         let mut idle = 0;
@@ -278,12 +278,12 @@ impl<T> List for Kind<T> {
     fn draw(
         &self,
         cursor: &mut Cursor,
-        scene: &ViewModel,
+        model: &ViewModel,
         focused: bool,
         width: usize,
         height: usize,
     ) -> Block {
-        let rows = (self.rows)(&scene.report);
+        let rows = (self.rows)(&model.report);
         let room = height.saturating_sub(2).max(1).min(cursor.rows());
         let lowest = (cursor.position + 1).saturating_sub(room);
         cursor.offset = cursor.offset.min(cursor.position).max(lowest).min(cursor.rows() - room);
@@ -311,7 +311,7 @@ impl<T> List for Kind<T> {
         titles.spans.insert(0, " ".repeat(MARGIN).into());
         block.push(titles);
         for (at, (row, cells)) in visible.into_iter().zip(&cells).enumerate() {
-            let severity = (self.finding)(row, scene).map(|finding| theme::severity(finding.severity));
+            let severity = (self.finding)(row, model).map(|finding| theme::severity(finding.severity));
             let (sign, tone) =
                 severity.unwrap_or((" ", if (self.is_gone)(row) { theme::FAINT } else { theme::PLAIN }));
             let selected = focused && cursor.offset + at == cursor.position;
@@ -333,11 +333,11 @@ impl<T> List for Kind<T> {
         block
     }
 
-    fn page(&self, cursor: &Cursor, scene: &ViewModel, width: usize) -> Block {
-        self.selected(cursor, scene).map(|row| (self.page)(&row, scene, width)).unwrap_or_default()
+    fn page(&self, cursor: &Cursor, model: &ViewModel, width: usize) -> Block {
+        self.selected(cursor, model).map(|row| (self.page)(&row, model, width)).unwrap_or_default()
     }
 
-    fn process<'a>(&self, cursor: &Cursor, scene: &'a ViewModel) -> Option<&'a ProcessReport> {
-        Some(self.selected(cursor, scene)?.owner?.0)
+    fn process<'a>(&self, cursor: &Cursor, model: &'a ViewModel) -> Option<&'a ProcessReport> {
+        Some(self.selected(cursor, model)?.owner?.0)
     }
 }

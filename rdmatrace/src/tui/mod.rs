@@ -18,6 +18,7 @@ mod terminal;
 #[cfg(test)]
 mod tests;
 mod theme;
+mod view_model;
 mod watchdog;
 
 pub use feed::{Dashboard, Options, Request};

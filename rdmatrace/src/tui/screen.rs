@@ -18,7 +18,7 @@ pub fn draw(app: &mut App, buffer: &mut Buffer) {
     let mut lines = vec![chrome::header(app, width), chrome::tabs(app, width)];
     lines.extend(chrome::verdict(app, width, if first_screen && height >= 20 { 4 } else { 1 }));
     if app.begun && height >= 12 {
-        lines.push(chrome::sight(&app.scene, width));
+        lines.push(chrome::sight(&app.model, width));
     }
     let footer = chrome::footer(app, width);
     let room = height.saturating_sub(lines.len() + footer.len());
@@ -37,7 +37,7 @@ fn body(app: &mut App, width: usize, height: usize) -> Block {
         _ if !app.begun => Block::new(),
         _ if app.opened => selected_page(app, width),
         View::Overview => return overview(app, width, height),
-        View::Health => page::health(&app.scene.report, width),
+        View::Health => page::health(&app.model.report, width),
         View::Output => return output(app, width, height),
         view => return table_and_preview(app, view, width, height),
     };
@@ -52,13 +52,13 @@ fn body(app: &mut App, width: usize, height: usize) -> Block {
 }
 
 fn selected_page(app: &mut App, width: usize) -> Block {
-    app.table(app.focus()).map(|(list, cursor, scene)| list.page(cursor, scene, width)).unwrap_or_default()
+    app.table(app.focus()).map(|(list, cursor, model)| list.page(cursor, model, width)).unwrap_or_default()
 }
 
 fn table(app: &mut App, view: View, width: usize, height: usize) -> Block {
     let focused = app.focus() == view;
     app.table(view)
-        .map(|(list, cursor, scene)| list.draw(cursor, scene, focused, width, height))
+        .map(|(list, cursor, model)| list.draw(cursor, model, focused, width, height))
         .unwrap_or_default()
 }
 
@@ -82,10 +82,10 @@ fn overview(app: &mut App, width: usize, height: usize) -> Block {
     let roomy = height >= 30;
     let chart_lines =
         if roomy { height / 5 } else { (height / 5).min(height.saturating_sub(TABLE_LINES + 1)) };
-    let mut lines = chart::pair(&app.scene.history, TOTAL, chart::TRAFFIC, width, chart_lines);
+    let mut lines = chart::pair(&app.model.history, TOTAL, chart::TRAFFIC, width, chart_lines);
     lines.extend(roomy.then(Line::default));
     let mut below = Block::new();
-    if app.scene.report.is_of_host() && height >= lines.len() + 2 * TABLE_LINES - 2 {
+    if app.model.report.is_of_host() && height >= lines.len() + 2 * TABLE_LINES - 2 {
         below = table(app, View::Ports, width, (height - lines.len()) / 2);
         below.extend(roomy.then(Line::default));
     }
@@ -95,7 +95,7 @@ fn overview(app: &mut App, width: usize, height: usize) -> Block {
     lines.extend(roomy.then(Line::default));
     lines.extend(below);
     if let room @ 2.. = height.saturating_sub(lines.len()) {
-        lines.extend(page::latest_events(&app.scene.report, None, width, room - 1));
+        lines.extend(page::latest_events(&app.model.report, None, width, room - 1));
     }
     lines
 }

@@ -11,7 +11,7 @@ use netlink_sys::protocols::NETLINK_RDMA;
 use super::wire::attribute::*;
 use super::wire::{self, Attributes, Kind};
 use crate::model::{IaCounter, IaValues, QpState, QpType};
-use crate::source::ports::attribute::DEVICES;
+use crate::source::sysfs::DEVICES;
 
 /// The kernel fills a dump's datagrams up to this size.
 const DATAGRAM_BYTES: usize = 32_768;

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use rdmatrace_common::catalogue::{Concern, Width, greatest};
 
-use super::attribute;
 use crate::model::{PortCounter, PortGroup, PortMetric, Reading};
+use crate::source::sysfs;
 
 /// A counter that has moved is read in every round, until it has stood still for this many.
 const LIVELY_ROUNDS: u8 = 20;
@@ -69,7 +69,7 @@ impl CounterFile {
             self.rest_turns -= 1;
             return;
         }
-        match attribute::read(&self.path).map(|text| text.parse()) {
+        match sysfs::read(&self.path).map(|text| text.parse()) {
             Ok(Ok(value)) => self.advance(value),
             failure => {
                 let is_hopeless = failure.is_err() && !self.has_worked();

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 
-use super::attribute::{self, DEVICES};
 use crate::model::{Id, Port};
 use crate::source::Source;
 use crate::source::draft::{Draft, edit};
+use crate::source::sysfs::{self, DEVICES};
 use crate::source::targets::Targets;
 
 /// How long an entry of a GID table is taken to stay the same, which spares a read for each of many new QPs.
@@ -31,8 +31,8 @@ pub struct Gids {
 
 fn entry(root: &Path, device: &str, (port, index): Place) -> Entry {
     let (index, port) = (index?, root.join(DEVICES).join(device).join(format!("ports/{port}")));
-    let gid: Ipv6Addr = attribute::text(&port, &format!("gids/{index}"))?.parse().ok()?;
-    (!gid.is_unspecified()).then(|| (gid, attribute::text(&port, &format!("gid_attrs/types/{index}"))))
+    let gid: Ipv6Addr = sysfs::text(&port, &format!("gids/{index}"))?.parse().ok()?;
+    (!gid.is_unspecified()).then(|| (gid, sysfs::text(&port, &format!("gid_attrs/types/{index}"))))
 }
 
 /// The entries in use of the GID table that `port` has under `root`, by index.

@@ -1,6 +1,5 @@
 //! Ports, from sysfs: their state, their rate and every counter that they have.
 
-pub mod attribute;
 mod counter;
 pub mod gids;
 #[cfg(test)]
@@ -15,11 +14,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use self::attribute::DEVICES;
 use self::tree::{PortReading, Tree};
 use super::Source;
 use super::draft::Draft;
 use super::paced::{Meter, Paced, Taken};
+use super::sysfs::DEVICES;
 use super::targets::Targets;
 use crate::model::{EventKind, Id, PORT_REMOVED, Port, Reading};
 

@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::attribute::{self, DEVICES};
 use super::counter::CounterFile;
 use crate::model::{PORT_REMOVED, Port, PortGroup, PortMetric};
 use crate::source::draft::monotonic_ns;
 use crate::source::paced::Pace;
+use crate::source::sysfs::{self, DEVICES};
 
 /// A port's folders of counters. Where two hold the same name, the first keeps it.
 const FOLDERS: [(&str, PortGroup); 8] = [
@@ -61,7 +61,7 @@ struct PortFiles {
 impl PortFiles {
     /// Takes in the files of `folder` that are new. A name that is taken gets `place` before it.
     fn find(&mut self, folder: &Path, place: &str, group: PortGroup) {
-        for (file, path) in attribute::entries(folder) {
+        for (file, path) in sysfs::entries(folder) {
             let placed = || format!("{place}/{file}");
             let name = match self.counters.get(&file) {
                 _ if group == PortGroup::Cm => placed(),
@@ -90,18 +90,18 @@ impl PortFiles {
             self.counters.values_mut().for_each(CounterFile::freeze);
             return self.reading(monotonic_ns());
         };
-        let state = attribute::state(folder, "state");
+        let state = sysfs::state(folder, "state");
         if state != self.port.state {
             self.port.state = state;
             self.counters.values_mut().for_each(CounterFile::forgive);
             full = true;
         }
         if full {
-            self.port.physical_state = attribute::state(folder, "phys_state");
-            self.port.link_layer = attribute::text(folder, "link_layer");
-            self.port.rate_bits_per_s = attribute::rate_bits_per_s(folder);
-            self.port.lid = attribute::lid(folder);
-            self.port.mtu_bytes = attribute::mtu_bytes(root, folder);
+            self.port.physical_state = sysfs::state(folder, "phys_state");
+            self.port.link_layer = sysfs::text(folder, "link_layer");
+            self.port.rate_bits_per_s = sysfs::rate_bits_per_s(folder);
+            self.port.lid = sysfs::lid(folder);
+            self.port.mtu_bytes = sysfs::mtu_bytes(root, folder);
         }
         for name in &self.traffic {
             self.counters.get_mut(name).into_iter().for_each(CounterFile::read);
@@ -148,7 +148,7 @@ impl Tree {
     /// Reads a round. The `last` is a full one.
     pub fn read(&mut self, last: bool) -> Vec<PortReading> {
         let Self { root, ports, .. } = self;
-        let devices = attribute::entries(&root.join(DEVICES));
+        let devices = sysfs::entries(&root.join(DEVICES));
         if last {
             let counters = ports.values_mut().flat_map(|port| port.counters.values_mut());
             counters.filter(|counter| counter.has_worked()).for_each(CounterFile::forgive);
@@ -169,10 +169,10 @@ impl Tree {
 fn find_ports(ports: &mut BTreeMap<(String, u8), PortFiles>, device: &str, device_folder: &Path) {
     let numbered = |(name, folder): (String, PathBuf)| Some((name.parse().ok()?, folder));
     let found: BTreeMap<u8, PathBuf> =
-        attribute::entries(&device_folder.join("ports")).into_iter().filter_map(numbered).collect();
+        sysfs::entries(&device_folder.join("ports")).into_iter().filter_map(numbered).collect();
     for (index, (number, folder)) in found.into_iter().enumerate() {
         let files = ports.entry((device.to_owned(), number)).or_insert_with(|| {
-            let firmware = attribute::text(device_folder, "fw_ver");
+            let firmware = sysfs::text(device_folder, "fw_ver");
             let port = Port { device: device.to_owned(), port: number, firmware, ..Port::default() };
             PortFiles { port, ..PortFiles::default() }
         });

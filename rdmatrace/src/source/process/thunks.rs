@@ -28,5 +28,8 @@ pub fn original_of(memory: &Memory, pointer: u64) -> u64 {
         let distance = u32::from_le_bytes(*thunk.strip_prefix(&THUNK_START)?.first_chunk()?);
         Some(pointer + AFTER_DISTANCE + u64::from(distance))
     };
-    entry().and_then(|entry| memory.read(entry)).unwrap_or(pointer)
+    // The table is shared memory, which `Memory::read` keeps away from.
+    let mut original = pointer;
+    entry().and_then(|entry| memory.read_into(entry, &mut original));
+    original
 }

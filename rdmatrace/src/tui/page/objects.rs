@@ -8,10 +8,10 @@ use crate::human::{self, plain};
 use crate::model::*;
 use crate::output::columns::{self, process_name};
 use crate::output::table::{self, Row};
-use crate::tui::app::ViewModel;
 use crate::tui::chart;
 use crate::tui::layout::{Block, Columns, Line, heading, line, span};
 use crate::tui::theme;
+use crate::tui::view_model::ViewModel;
 
 const CHART_LINES: usize = 3;
 const SRQS_SHOWN: usize = 16;
@@ -21,7 +21,7 @@ const BLOCK_WIDTH: usize = 39;
 
 /// What every object's page has: its name, its findings, its charts, then its own blocks and its events.
 struct Page<'a> {
-    scene: &'a ViewModel,
+    model: &'a ViewModel,
     id: Id,
     name: String,
     charts: [&'static str; 2],
@@ -29,24 +29,24 @@ struct Page<'a> {
 }
 
 impl<'a> Page<'a> {
-    fn new(scene: &'a ViewModel, id: Id, name: String, width: usize) -> Self {
-        Self { scene, id, name, charts: chart::TRAFFIC, width }
+    fn new(model: &'a ViewModel, id: Id, name: String, width: usize) -> Self {
+        Self { model, id, name, charts: chart::TRAFFIC, width }
     }
 
     fn finish<T>(self, row: &Row<T>, blocks: Block) -> Block {
-        let Self { scene, id, name, charts, width } = self;
+        let Self { model, id, name, charts, width } = self;
         let owner =
             row.owner.map(|(process, ia)| format!("  {} on {}", process_name(process), plain(&ia.device)));
         let mut lines = vec![Line::from(vec![span(name, theme::KEY), owner.unwrap_or_default().into()])];
-        for finding in scene.report.findings.iter().filter(|finding| finding.subject.object == Some(id)) {
+        for finding in model.report.findings.iter().filter(|finding| finding.subject.object == Some(id)) {
             lines.extend(prose::explain(finding, width));
             lines.push(Line::default());
         }
-        lines.extend(chart::pair(&scene.history, id, charts, width, CHART_LINES));
+        lines.extend(chart::pair(&model.history, id, charts, width, CHART_LINES));
         lines.extend(blocks);
-        if scene.report.events.iter().any(|event| event.subject.object == Some(id)) {
+        if model.report.events.iter().any(|event| event.subject.object == Some(id)) {
             lines.push(Line::default());
-            lines.extend(prose::latest_events(&scene.report, Some(id), width, EVENTS_SHOWN));
+            lines.extend(prose::latest_events(&model.report, Some(id), width, EVENTS_SHOWN));
         }
         lines
     }
@@ -111,7 +111,7 @@ fn queues(row: &Row<EpReport>, width: usize) -> Block {
 }
 
 /// The page of a queue pair.
-pub fn ep(row: &Row<EpReport>, scene: &ViewModel, width: usize) -> Block {
+pub fn ep(row: &Row<EpReport>, model: &ViewModel, width: usize) -> Block {
     let (it, columns) = (row.it, Columns::new(width, BLOCK_WIDTH, 4));
     let [connection, limits] = settings::of_ep(&it.ep, columns.width);
     let mut blocks = vec![connection];
@@ -119,11 +119,11 @@ pub fn ep(row: &Row<EpReport>, scene: &ViewModel, width: usize) -> Block {
     blocks.extend([sizes(it, columns.width), queues(row, columns.width), limits]);
     blocks.extend(counters::of(counters::TITLES, row.report, &it.counters, &it.recent, columns.width));
     let name = format!("QP {}  {} {}", it.ep.qp_num, it.ep.kind, (columns::ep::STATE.cell)(row));
-    Page::new(scene, it.ep.id, name, width).finish(row, columns.flow(blocks))
+    Page::new(model, it.ep.id, name, width).finish(row, columns.flow(blocks))
 }
 
 /// The page of one process's use of one device.
-pub fn ia(row: &Row<IaReport>, scene: &ViewModel, width: usize) -> Block {
+pub fn ia(row: &Row<IaReport>, model: &ViewModel, width: usize) -> Block {
     let (it, columns) = (row.it, Columns::new(width, BLOCK_WIDTH, 4));
     let range = |range: Option<(u64, u64)>| range.map(|(least, greatest)| format!("{least} to {greatest}"));
     let facts = [
@@ -151,11 +151,11 @@ pub fn ia(row: &Row<IaReport>, scene: &ViewModel, width: usize) -> Block {
     let (moved, rest): (Vec<Block>, Vec<Block>) =
         lists.into_iter().map(|[moved, rest]| (moved, rest)).unzip();
     let blocks = moved.into_iter().chain([settings::list("Adapter", &facts, each)]).chain(rest);
-    Page::new(scene, it.id, "IA".to_owned(), width).finish(row, columns.flow(blocks))
+    Page::new(model, it.id, "IA".to_owned(), width).finish(row, columns.flow(blocks))
 }
 
 /// The page of a completion queue.
-pub fn evd(row: &Row<EvdReport>, scene: &ViewModel, width: usize) -> Block {
+pub fn evd(row: &Row<EvdReport>, model: &ViewModel, width: usize) -> Block {
     let (it, columns) = (row.it, Columns::new(width, BLOCK_WIDTH, 2));
     let eps = row.owner.into_iter().flat_map(|(_, ia)| &ia.eps);
     let users: Vec<u32> = eps
@@ -171,12 +171,12 @@ pub fn evd(row: &Row<EvdReport>, scene: &ViewModel, width: usize) -> Block {
     ];
     let [moved, rest] = counters::of(counters::TITLES, row.report, &it.counters, &it.recent, columns.width);
     let blocks = [moved, settings::list("Queue", &facts, columns.width), rest];
-    let page = Page::new(scene, it.id, format!("CQ {}", it.number), width);
+    let page = Page::new(model, it.id, format!("CQ {}", it.number), width);
     Page { charts: ["Polls", "Completions"], ..page }.finish(row, columns.flow(blocks))
 }
 
 /// The page of a port.
-pub fn port(row: &Row<PortReport>, scene: &ViewModel, width: usize) -> Block {
+pub fn port(row: &Row<PortReport>, model: &ViewModel, width: usize) -> Block {
     let port = &row.it.port;
     let longest = port.counters.keys().map(|name| human::width(name)).max().unwrap_or(0);
     let columns = Columns::new(width, (longest + 12).max(BLOCK_WIDTH), 4);
@@ -194,27 +194,27 @@ pub fn port(row: &Row<PortReport>, scene: &ViewModel, width: usize) -> Block {
         &facts,
         columns.width,
     )]);
-    Page::new(scene, port.id, format!("Port {}", columns::port::name(port)), width)
+    Page::new(model, port.id, format!("Port {}", columns::port::name(port)), width)
         .finish(row, columns.flow(blocks))
 }
 
 /// The page of the object `id`, whatever its kind; empty if it is not listed.
-pub fn of(id: Id, scene: &ViewModel, width: usize) -> Block {
-    let report = &scene.report;
+pub fn of(id: Id, model: &ViewModel, width: usize) -> Block {
+    let report = &model.report;
     let page =
-        table::rows(report, |ia| &ia.eps).find(|row| row.it.ep.id == id).map(|row| ep(&row, scene, width));
+        table::rows(report, |ia| &ia.eps).find(|row| row.it.ep.id == id).map(|row| ep(&row, model, width));
     page.or_else(|| {
-        table::rows(report, |ia| &ia.evds).find(|row| row.it.id == id).map(|row| evd(&row, scene, width))
+        table::rows(report, |ia| &ia.evds).find(|row| row.it.id == id).map(|row| evd(&row, model, width))
     })
     .or_else(|| {
         table::rows(report, std::slice::from_ref)
             .find(|row| row.it.id == id)
-            .map(|row| ia(&row, scene, width))
+            .map(|row| ia(&row, model, width))
     })
     .or_else(|| {
         table::ownerless(report, &report.ports)
             .find(|row| row.it.port.id == id)
-            .map(|row| port(&row, scene, width))
+            .map(|row| port(&row, model, width))
     })
     .unwrap_or_default()
 }

@@ -8,10 +8,10 @@ use crate::model::*;
 use crate::output::lines::HIGH_COST;
 use crate::output::table::Row;
 use crate::output::text;
-use crate::tui::app::ViewModel;
 use crate::tui::keys::{self, Binding};
 use crate::tui::layout::{Block, Columns, Line, fit, heading, line, paragraph, span};
 use crate::tui::theme;
+use crate::tui::view_model::ViewModel;
 
 /// The widest that prose runs.
 const PROSE_WIDTH: usize = 120;
@@ -57,7 +57,7 @@ pub fn finding(row: &Row<Finding>, _: &ViewModel, width: usize) -> Block {
 }
 
 /// The page of an event: itself in full, then its object.
-pub fn event(row: &Row<Arc<Event>>, scene: &ViewModel, width: usize) -> Block {
+pub fn event(row: &Row<Arc<Event>>, model: &ViewModel, width: usize) -> Block {
     let Event { time_ns, subject, what } = &**row.it;
     let mut lines = labelled(&human::moment(*time_ns), &format!("{subject}: {what}"), width);
     if let EventKind::CallFailed { arguments, .. } = what {
@@ -66,7 +66,7 @@ pub fn event(row: &Row<Arc<Event>>, scene: &ViewModel, width: usize) -> Block {
         lines.extend(labelled("Given", &arguments.join(" "), width));
     }
     lines.push(Line::default());
-    lines.extend(subject.object.map(|id| objects::of(id, scene, width)).unwrap_or_default());
+    lines.extend(subject.object.map(|id| objects::of(id, model, width)).unwrap_or_default());
     lines
 }
 

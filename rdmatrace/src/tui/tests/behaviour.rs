@@ -73,7 +73,7 @@ fn a_page_closes_when_its_object_is_forgotten() {
 #[test]
 fn history_is_bounded_and_follows_a_feed_that_steps_back() {
     let (mut bench, mut fixture) = working(3);
-    let rates = |bench: &Bench| bench.app.scene.history.rates(TOTAL, Measure::Calls, 0, usize::MAX);
+    let rates = |bench: &Bench| bench.app.model.history.rates(TOTAL, Measure::Calls, 0, usize::MAX);
     let second = fixture.tick();
     bench.show(second.clone());
     bench.show(fixture.tick());

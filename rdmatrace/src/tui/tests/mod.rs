@@ -26,7 +26,7 @@ impl Bench {
     }
 
     fn show(&mut self, report: Report) {
-        self.app.handle(Message::Report(super::app::Digest::of(Arc::new(report))));
+        self.app.handle(Message::Report(super::view_model::Digest::of(Arc::new(report))));
     }
 
     /// Types `keys`, with a frame after each, and gives the last request.
