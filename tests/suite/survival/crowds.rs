@@ -1,7 +1,5 @@
 //! Many processes and devices, whose numbers are alike.
 
-use std::collections::BTreeSet;
-
 use rdmatrace_tests::{Cmd, Crowd, Engine, Start, Suite, Test, cmd, list, on};
 
 use super::{INLINE, PROBE, assert_writes, parked};
@@ -32,14 +30,15 @@ fn many(t: &Test, engine: Engine, start: Start) {
 /// In a PID namespace of its own, where the next pid can be chosen. A thread of the tracer's may take it first.
 fn reused_pid(t: &Test, engine: Engine) {
     let tracer = cmd!("unshare --pid --fork --mount-proc").wrapping(&engine.stat());
-    let script =
-        "for n in {1..6}; do echo 999 >/proc/sys/kernel/ns_last_pid; verbs-edge wr unsignaled $n $n; done";
+    let script = "for n in {1..6}; do
+        until echo 999 >/proc/sys/kernel/ns_last_pid; ( ((BASHPID == 1000)) && exec verbs-edge wr unsignaled $n $n ); do :; done
+    done";
     let report = t.launch(tracer, &Cmd::shell(script)).finish();
     let users: Vec<_> =
         list(&report["processes"]).iter().filter(|user| !list(&user["ias"]).is_empty()).collect();
     assert_eq!(users.len(), 6);
     users.iter().zip(1..).for_each(|(user, writes)| assert_writes(&user["ias"][0], writes));
-    assert!(BTreeSet::from_iter(report.rdma_pids()).len() < 6, "no pid came twice");
+    assert_eq!(report.rdma_pids(), [1000; 6]);
     report.assert_complete();
 }
 

@@ -49,11 +49,12 @@ fn attaches(t: &Test, engine: Engine, times: u32) {
     let target = busy(t, RESTLESS);
     let pid = target.pid();
     visit(t, engine, pid);
-    let (first_regions, first_kb, first_open) =
-        (regions(pid), status_kb(pid, "VmRSS:"), descriptors(pid).len());
+    // The writable parts of a region grow with the slots that are used.
+    let codes = || regions(pid).into_iter().filter(|line| line.contains(" r-xs ")).collect::<Vec<_>>();
+    let (first_regions, first_kb, first_open) = (codes(), status_kb(pid, "VmRSS:"), descriptors(pid).len());
     assert_eq!(first_regions.is_empty(), engine != INLINE);
     (1..times).for_each(|_| visit(t, engine, pid));
-    assert_eq!(regions(pid), first_regions);
+    assert_eq!(codes(), first_regions);
     let last_kb = status_kb(pid, "VmRSS:");
     assert!(last_kb < first_kb + 2048, "the target grew from {first_kb} kB to {last_kb} kB");
     assert!(descriptors(pid).len() <= first_open + 4);

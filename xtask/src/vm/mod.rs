@@ -20,7 +20,10 @@ use self::streams::Streams;
 use crate::paths;
 use crate::setup::debian;
 
-const BOOTS: usize = 3;
+/// What the kernel prints when QEMU runs a stale translation of code that the kernel is patching on the other core.
+pub const EMULATOR_CRASH: &str = "Oops: int3";
+/// How often the machine is booted in spite of that.
+pub const BOOTS: usize = 3;
 
 /// One command in the virtual machine.
 #[derive(Args)]
@@ -54,7 +57,7 @@ impl Job {
         bail!("the virtual machine did not boot in {BOOTS} tries")
     }
 
-    /// None if the kernel died before the command began, as it can when it patches its own code under a busy emulator.
+    /// None after an [`EMULATOR_CRASH`] before the command began.
     fn boot(&self, sh: &Shell) -> Result<Option<ExitCode>> {
         debian::install(sh, &[debian::VM, debian::PROVIDERS])?;
         let image = self.kernel.image(sh)?;
@@ -95,7 +98,7 @@ impl Job {
             Ok(status) => Ok(Some(ExitCode::from(status.trim().parse::<u8>()?))),
             Err(_) => {
                 let console = sh.read_file(job.join("console")).unwrap_or_default();
-                if console.contains("Oops: int3") && !sh.path_exists(job.join("begun")) {
+                if console.contains(EMULATOR_CRASH) && !sh.path_exists(job.join("begun")) {
                     return Ok(None);
                 }
                 bail!("the virtual machine {ending}. Its console:\n{console}")
