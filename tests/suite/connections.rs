@@ -438,7 +438,11 @@ fn modules_return(t: &Test) {
         rmmod $(grep -vx ib_core <<<$loaded); rmmod ib_core || rmmod ib_core || rmmod ib_core
         for module in $(tac <<<$loaded); do modprobe $module; done; rdma link add rxe0 type rxe netdev eth0";
     t.run(&Cmd::shell(restart)).success();
-    tracer.wait_for_hooks(t.device());
+    // The frame that first shows the device again is made after every module has come, and so after the probes have.
+    tracer.process.wait_until("the device to return", |output| {
+        let text = output.stdout();
+        text.rsplit_once(" REMOVED ").is_some_and(|(_, after)| after.contains("rxe0/1 ACTIVE"))
+    });
     let client = ended(t.spawn(&rping_client(t.port())));
     let report = tracer.interrupt();
     assert_exactly(&report, client, &[(1, NOBODY_LISTENS)]);

@@ -9,7 +9,7 @@ use xshell::{Shell, cmd};
 
 use crate::setup::{as_root, conda, debian};
 use crate::tally::Tally;
-use crate::vm::{BOOTS, EMULATOR_CRASH, Job, Kernel};
+use crate::vm::{Job, Kernel};
 use crate::{dist, paths};
 
 /// The suite's names for its places. The last two are those of the kernels that the virtual machine boots.
@@ -40,7 +40,7 @@ impl Selection {
         for place in
             PLACES.into_iter().filter(|place| self.on.is_empty() || self.on.iter().any(|on| on == place))
         {
-            let (suite, listing) = (paths::release().join("e2e"), self.arguments(place, &self.filters));
+            let (suite, listing) = (paths::release().join("e2e"), self.arguments(place));
             let names = cmd!(sh, "{suite} --list {listing...}").read()?;
             if self.list {
                 names.lines().for_each(|name| println!("{place:5} {name}"));
@@ -54,7 +54,7 @@ impl Selection {
                 }
                 let count = names.lines().count();
                 println!("\n{count} end-to-end tests on {place}");
-                let results = self.run_to_the_end(sh, place, &names)?;
+                let results = self.run_in(sh, place, count)?;
                 for name in names.lines() {
                     let passed = results.lines().any(|line| line.strip_prefix("ok ") == Some(name));
                     tally.record(&format!("{name} on {place}"), passed);
@@ -64,54 +64,32 @@ impl Selection {
         Ok(())
     }
 
-    fn arguments(&self, place: &str, filters: &[String]) -> Vec<String> {
+    fn arguments(&self, place: &str) -> Vec<String> {
         let options = ["--on", place].into_iter().chain(self.long.then_some("--long"));
-        options.map(str::to_owned).chain(filters.iter().cloned()).collect()
+        options.map(str::to_owned).chain(self.filters.iter().cloned()).collect()
     }
 
-    /// The results of the tests `names`. If the emulator crashes the kernel, those that have none yet get another boot.
-    fn run_to_the_end(&self, sh: &Shell, place: &str, names: &str) -> Result<String> {
-        let (mut results, mut filters) = (String::new(), self.filters.clone());
-        for _ in 0..BOOTS {
-            let (more, has_crashed) =
-                self.run_in(sh, place, self.arguments(place, &filters), names.lines().count())?;
-            results += &more;
-            let has_result = |name: &str| results.lines().any(|line| line.split(' ').nth(1) == Some(name));
-            filters = names.lines().filter(|name| !has_result(name)).map(str::to_owned).collect();
-            if !has_crashed || filters.is_empty() {
-                break;
-            }
-        }
-        Ok(results)
-    }
-
-    /// The suite's results file, and whether the emulator crashed. A test that did not get to its end is absent from it.
-    fn run_in(
-        &self,
-        sh: &Shell,
-        place: &str,
-        arguments: Vec<String>,
-        count: usize,
-    ) -> Result<(String, bool)> {
-        let mut has_crashed = false;
+    /// The suite's results file. A test that did not get to its end is absent from it.
+    fn run_in(&self, sh: &Shell, place: &str, count: usize) -> Result<String> {
         debian::install(sh, &[debian::PROVIDERS, debian::TESTS])?;
         let out = sh.create_temp_dir()?;
         let results = out.path().join("results");
         let mut command = harness_environment(sh)?;
-        command.extend(["e2e".to_owned()].into_iter().chain(arguments).chain(["--results".to_owned()]));
+        command.extend(
+            ["e2e".to_owned()].into_iter().chain(self.arguments(place)).chain(["--results".to_owned()]),
+        );
         if let Ok(kernel) = Kernel::from_str(place, false) {
             command.push("/run/out/results".into());
             let timeout = (!self.long).then_some(VM_SECONDS_PER_TEST * count as u64);
             let job = Job { kernel, out: Some(out.path().into()), timeout, no_terminal: true, command };
             if let Err(error) = job.run(sh) {
                 eprintln!("\nxtask: {error:#}");
-                has_crashed = error.to_string().contains(EMULATOR_CRASH);
             }
         } else {
             let launcher = if place == "card" { on_card(sh)? } else { natively(sh)? };
             Command::from(launcher.args(command).arg(&results)).status()?;
         }
-        Ok((sh.read_file(results).unwrap_or_default(), has_crashed))
+        Ok(sh.read_file(results).unwrap_or_default())
     }
 }
 

@@ -1,5 +1,7 @@
 //! Debian packages.
 
+use std::path::Path;
+
 use anyhow::{Result, bail};
 use xshell::{Shell, cmd};
 
@@ -100,6 +102,17 @@ pub fn install(sh: &Shell, groups: &[&[Package]]) -> Result<()> {
         eprintln!("xtask: installing Debian packages: {}", missing.join(" "));
         update_lists(sh)?;
         as_root(sh, "sh")?.args(["-ec", INSTALL, "sh"]).args(missing).run()?;
+    }
+    Ok(())
+}
+
+/// Fetches `package` with apt's `options`, and unpacks it in `dir` without installing it.
+pub fn unpack(sh: &Shell, options: &[String], package: &str, dir: &Path) -> Result<()> {
+    let _inside = sh.push_dir(sh.create_dir(dir)?);
+    cmd!(sh, "apt-get -oAPT::Sandbox::User=root {options...} download {package}").run()?;
+    for archive in sh.read_dir(".")? {
+        cmd!(sh, "dpkg --extract {archive} .").run()?;
+        sh.remove_path(archive)?;
     }
     Ok(())
 }

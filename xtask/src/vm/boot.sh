@@ -12,7 +12,6 @@ link set eth0 up
 NETWORK
 rdma link add rxe0 type rxe netdev eth0 || exit
 cd "$directory" || exit
-: >/run/job/begun
 
 # The command has a cgroup of its own, so that nothing it leaves behind holds its output open.
 job=/sys/fs/cgroup/job

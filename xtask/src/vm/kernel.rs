@@ -70,13 +70,7 @@ impl Kernel {
                 dir.display()
             )
         })?;
-        let _inside = sh.push_dir(sh.create_dir(dir)?);
-        cmd!(sh, "apt-get -o APT::Sandbox::User=root download {package}").run()?;
-        for archive in sh.read_dir(".")? {
-            cmd!(sh, "dpkg --extract {archive} .").run()?;
-            sh.remove_path(archive)?;
-        }
-        Ok(())
+        debian::unpack(sh, &[], &package, dir)
     }
 
     /// The newest package of the series: the one that a meta-package stands for.

@@ -2,6 +2,7 @@
 //!
 //! It is always emulated, because build hosts often lack a working /dev/kvm.
 
+mod emulator;
 mod kernel;
 mod streams;
 
@@ -19,11 +20,6 @@ pub use self::kernel::Kernel;
 use self::streams::Streams;
 use crate::paths;
 use crate::setup::debian;
-
-/// What the kernel prints when QEMU runs a stale translation of code that the kernel is patching on the other core.
-pub const EMULATOR_CRASH: &str = "Oops: int3";
-/// How often the machine is booted in spite of that.
-pub const BOOTS: usize = 3;
 
 /// One command in the virtual machine.
 #[derive(Args)]
@@ -48,18 +44,8 @@ pub struct Job {
 impl Job {
     /// Boots, runs the command with its output on ours, and gives its exit status.
     pub fn run(&self, sh: &Shell) -> Result<ExitCode> {
-        for _ in 0..BOOTS {
-            if let Some(status) = self.boot(sh)? {
-                return Ok(status);
-            }
-            eprintln!("xtask: the emulator has crashed the kernel during its boot");
-        }
-        bail!("the virtual machine did not boot in {BOOTS} tries")
-    }
-
-    /// None after an [`EMULATOR_CRASH`] before the command began.
-    fn boot(&self, sh: &Shell) -> Result<Option<ExitCode>> {
         debian::install(sh, &[debian::VM, debian::PROVIDERS])?;
+        let emulator = emulator::program(sh)?;
         let image = self.kernel.image(sh)?;
         let scratch = sh.create_temp_dir()?;
         let job = scratch.path();
@@ -69,7 +55,7 @@ impl Job {
         sh.write_file(job.join("boot"), self.boot_script(&image.modules, &streams)?)?;
 
         // On SIGTERM QEMU restores the terminal, so that is what it gets should we be killed.
-        let mut qemu: Command = cmd!(sh, "setpriv --pdeathsig TERM qemu-system-x86_64").into();
+        let mut qemu: Command = cmd!(sh, "setpriv --pdeathsig TERM {emulator}").into();
         qemu.args("-accel tcg,thread=multi -cpu max -smp 2 -m 3G -nodefaults -nic none".split(' '))
             .args(["-display", "none", "-no-reboot", "-serial"])
             .arg(format!("file:{}", job.join("console").display()))
@@ -95,12 +81,9 @@ impl Job {
         streams.drain();
 
         match sh.read_file(job.join("status")) {
-            Ok(status) => Ok(Some(ExitCode::from(status.trim().parse::<u8>()?))),
+            Ok(status) => Ok(ExitCode::from(status.trim().parse::<u8>()?)),
             Err(_) => {
                 let console = sh.read_file(job.join("console")).unwrap_or_default();
-                if console.contains(EMULATOR_CRASH) && !sh.path_exists(job.join("begun")) {
-                    return Ok(None);
-                }
                 bail!("the virtual machine {ending}. Its console:\n{console}")
             }
         }
