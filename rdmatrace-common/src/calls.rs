@@ -2,6 +2,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::count::align::QueueLayout;
 use crate::count::batch::Batch;
 use crate::functions::CONTEXT;
 use crate::hold::Holds;
@@ -90,8 +91,9 @@ pub struct Target {
     /// The address and the size of the inline engine's region; zero if it has none.
     pub region: u64,
     pub region_bytes: u64,
-    /// A QP that is first seen after this moment was idle at the attach.
-    pub quiet_ns: u64,
+    /// When the queues of the process were all proven idle, so that a QP which is first seen later has nothing in flight.
+    pub idle_ns: u64,
+    pub layout: QueueLayout,
 }
 
 /// An address or a stack pointer in a process, or the fingerprint of a set of function pointers there.

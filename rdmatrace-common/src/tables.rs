@@ -17,7 +17,7 @@ pub const MAX_QUEUES: u32 = 65_536;
 pub const CHUNK_REQUESTS: u64 = 64;
 /// The most requests in one ring.
 pub const MAX_RING: u64 = 4096;
-/// Once the rings hold this many requests in all, each new one is a single piece.
+/// Once the rings can hold this many requests in all, each gives back the pieces that it has done with.
 pub const RING_BUDGET: u64 = 1 << 20;
 /// The buckets of the table of claims.
 pub const CLAIM_BUCKETS: u32 = 1 << 15;
@@ -132,7 +132,7 @@ impl Identified for Cq {
 pub mod matching {
     /// Every outstanding request is in the ring.
     pub const SURE: u64 = 0;
-    /// Requests from before we watched may be outstanding, and their wr_ids do not tell them from ours.
+    /// Requests from before we watched may be outstanding: see [`crate::count::align`].
     pub const UNSURE: u64 = 1;
     /// The ring overflowed, or a completion fitted no request.
     pub const LOST: u64 = 2;
@@ -143,6 +143,8 @@ pub mod signaling {
     pub const UNKNOWN: u64 = 0;
     pub const FLAGGED: u64 = 1;
     pub const ALL: u64 = 2;
+    /// Taken to be as flagged, though a completion could also have been that of an unflagged request with its wr_id.
+    pub const GUESSED: u64 = 3;
 }
 
 /// Indexes into [`Qp::cells`]: the size histogram, then `UNREAD`, then each [`EpCounter`] up to `Flushes`.
@@ -206,8 +208,10 @@ pub struct Qp {
     pub cqs: [Word; 2],
     /// What was granted at creation; zero if unknown.
     pub max_send_wr: Word,
-    /// The wr_id of the latest completion while matching is unsure.
-    pub last_wr_id: Word,
+    /// While matching is unsure: how often in a row the ring has agreed with the provider's queue.
+    pub agreements: Word,
+    /// The count of send completions when it last did.
+    pub agreed_completions: Word,
     /// When an ibv_wr_* builder first ran since the QP was last modified.
     pub first_build_ns: Word,
     /// The request that the ibv_wr_* calls are building.
@@ -232,6 +236,12 @@ impl Qp {
     #[inline(always)]
     pub fn cell(&self, counter: EpCounter) -> &Word {
         &self.cells[cell::of(counter)]
+    }
+
+    /// Whether its window and its times can be believed.
+    #[inline(always)]
+    pub fn is_matched(&self) -> bool {
+        self.matching.get() == matching::SURE && self.signaling.get() != signaling::GUESSED
     }
 
     /// Receives posted and not yet polled.

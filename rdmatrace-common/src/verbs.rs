@@ -94,6 +94,17 @@ pub const QP_EX_REQUEST: u64 = 168;
 pub const CQ_EX_COMPLETION: u64 = 128;
 /// `ibv_device.name`, of 64 bytes.
 pub const DEVICE_NAME: u64 = 24;
+/// The offset of the pointer to its provider's functions, which follows every `ibv_device`.
+pub const DEVICE_OPS: u64 = 664;
+
+/// The offsets in a ring that Soft-RoCE shares with a process: the kernel's `rxe_queue_buf`.
+pub mod rxe {
+    pub const INDEX_MASK: u64 = 4;
+    pub const PRODUCER: u64 = 128;
+    pub const CONSUMER: u64 = 256;
+    pub const ENTRIES: u64 = 384;
+}
+
 /// `verbs_context.priv`, from the `ibv_context` that ends that struct.
 pub const CONTEXT_PRIVATE: i64 = -112;
 /// `verbs_context.create_qp_ex`, likewise.

@@ -85,6 +85,7 @@ fn constants() -> Vec<String> {
         "sizeof(struct ibv_grh)" = GRH_BYTES,
         "AT(ibv_send_wr, wr.atomic.rkey)" = ATOMIC_RKEY,
         "AT(ibv_device, name)" = DEVICE_NAME,
+        "sizeof(struct ibv_device)" = DEVICE_OPS,
         "BEFORE_CONTEXT(priv)" = CONTEXT_PRIVATE,
         "AT(ibv_context, cmd_fd)" = CONTEXT_CMD_FD,
         "AT(ibv_context, abi_compat)" = CONTEXT_ABI_COMPAT,

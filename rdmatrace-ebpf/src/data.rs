@@ -4,12 +4,12 @@
 
 use rdmatrace_common::calls::Thread;
 use rdmatrace_common::catalogue::EvdCounter;
-use rdmatrace_common::count::{Engine, extended, poll, post};
+use rdmatrace_common::count::{Engine, align, extended, poll, post};
 use rdmatrace_common::functions::{Function, Role};
 use rdmatrace_common::tables::Qp;
 
 use crate::engine::Probe;
-use crate::maps::settings;
+use crate::maps::{self, QPS, TARGETS, settings};
 use crate::{list, slots, thread};
 
 /// A call begins.
@@ -29,6 +29,13 @@ pub fn enter(thread: &mut Thread, Function { role, detail }: Function) {
             thread.frame.slot = 0;
             let Some(qp) = slots::qp_at(thread, false) else { return };
             thread.frame.slot = qp.identity.id.get();
+            if matches!(role, Role::PostSend | Role::WrBuild) && align::is_due(qp) {
+                align_ring(
+                    thread.frame.slot as u32,
+                    thread.frame.call.header.pid,
+                    thread.frame.call.arguments[0],
+                );
+            }
             match role {
                 Role::WrBuild => build(thread, qp, detail),
                 Role::WrSetSge | Role::WrSetInline | Role::WrSetList => set_data(thread, qp, role, detail),
@@ -51,6 +58,16 @@ pub fn leave(thread: &mut Thread, Function { role, detail }: Function, result: i
         Role::PostRecv | Role::PostSrqRecv => posted_receives(thread, role == Role::PostSrqRecv, result),
         _ => posted(thread, role == Role::PostSend, result),
     }
+}
+
+/// A post begins on the QP at `address`, whose slot is `id`. It is exported so that it is verified only once.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn align_ring(id: u32, pid: u32, address: u64) -> u32 {
+    if let (Some(qp), Some(target)) = (maps::get(&QPS, &id), maps::get(&TARGETS, &pid)) {
+        align::align(Probe::UNTIMED, qp, align::open_requests(Probe::UNTIMED, &target.layout, address));
+    }
+    0
 }
 
 #[inline(always)]

@@ -5,7 +5,7 @@ use core::intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg, atomic_xadd};
 use core::mem::MaybeUninit;
 
 use aya_ebpf::helpers::{bpf_copy_from_user, bpf_ktime_get_ns, bpf_loop};
-use rdmatrace_common::count::{Engine, obscured, poll, wr_id_index};
+use rdmatrace_common::count::{Engine, each_piece_left, obscured, poll, wr_id_index};
 use rdmatrace_common::tables::{Chunk, Claims, Cq, Qp, Shared};
 use rdmatrace_common::word::Word;
 use zerocopy::FromBytes;
@@ -56,7 +56,22 @@ extern "C" fn update_claim(cq: u64, wr_id: u64, owner: u64) -> u64 {
     wr_id_index::update(Probe::UNTIMED, cq, wr_id, owner)
 }
 
+/// Likewise.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn release_chunks(id: u64, from: u64, to: u64) -> u32 {
+    if let Some(qp) = maps::get(&QPS, &(id as u32)) {
+        each_piece_left(Probe::UNTIMED, qp, from, to, move |number| _ = CHUNKS.remove(id << 32 | number));
+    }
+    0
+}
+
 impl Engine for Probe {
+    #[inline(always)]
+    fn release_chunks(self, qp: &Qp, from: u64, to: u64) {
+        release_chunks(qp.identity.id.get(), from, to);
+    }
+
     #[inline(always)]
     fn update_claim(self, cq: u64, wr_id: u64, owner: u64) -> u64 {
         update_claim(cq, wr_id, owner)

@@ -23,7 +23,7 @@ pub static QPS: HashMap<u32, Qp> = HashMap::with_max_entries(MAX_QUEUES, ON_DEMA
 pub static CQS: HashMap<u32, Cq> = HashMap::with_max_entries(MAX_QUEUES, ON_DEMAND);
 /// The pieces of the rings, by the slot's id in the high half and the piece's number in the low one.
 #[map]
-pub static CHUNKS: HashMap<u64, Chunk> = HashMap::with_max_entries(MAX_QUEUES, ON_DEMAND);
+pub static CHUNKS: HashMap<u64, Chunk> = HashMap::with_max_entries(2 * MAX_QUEUES, ON_DEMAND);
 #[map]
 pub static CLAIMS: Array<Claims> = Array::with_max_entries(CLAIM_BUCKETS, 0);
 /// By the pid in the high half and the thread's id in the low one.

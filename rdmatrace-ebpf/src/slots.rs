@@ -60,7 +60,7 @@ pub fn release(key: &Key, id: u32) {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn adopt(address: u64, number: u32, pid: u32, send_cq: u64, recv_cq: u64) -> u32 {
-    let busy = maps::get(&TARGETS, &pid).is_none_or(|target| Probe::now().now_ns() < target.quiet_ns);
+    let busy = maps::get(&TARGETS, &pid).is_none_or(|target| Probe::now().now_ns() < target.idle_ns);
     let slot = take(&QPS, &Key { address, number, pid }, true, |qp| {
         lifecycle::qp_began(qp, [send_cq, recv_cq], true, busy)
     });

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
+use crate::model::{Certainty, Known};
+
 /// What stands for an unknown value.
 pub const UNKNOWN: &str = "-";
 
@@ -20,6 +22,25 @@ pub fn plain(text: &str) -> String {
 /// `value` as `show` writes it, or a dash.
 pub fn or_dash<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
     value.map_or_else(|| UNKNOWN.to_owned(), show)
+}
+
+/// What is written before a number that is known so well.
+pub fn mark(certainty: Certainty) -> &'static str {
+    match certainty {
+        Certainty::Exact => "",
+        Certainty::AtLeast => "≥",
+        Certainty::Estimated => "~",
+    }
+}
+
+/// The number of `known` as `show` writes it, after its mark; or a dash.
+pub fn marked(known: Known, show: impl FnOnce(u64) -> String) -> String {
+    or_dash(known.best(), |value| mark(known.certainty).to_owned() + &show(value))
+}
+
+/// A count in full, after its mark; or a dash.
+pub fn whole(known: impl Into<Known>) -> String {
+    marked(known.into(), |value| value.to_string())
 }
 
 /// Three significant digits and the unit that fits, each unit being `step` times the one before.

@@ -37,6 +37,7 @@ counters! {
         Flushes, "flushes", Counter, Count, [], "Requests flushed from a QP in the error state.";
         Connect, "connect", Counter, Count, ["DCNT_EP_CONNECT"], "Connections that this side started. Without the CM: a connected QP reaching RTR.";
         Disconnect, "disconnect", Counter, Count, ["DCNT_EP_DISCONNECT"], "Disconnects that this side asked for, at most one per connection. Without the CM: a connected QP moved to ERR or RESET, or destroyed.";
+        Posts, "posts", Counter, Count, [], "Requests of every kind that the send queue accepted.";
         SendWindow, "send_window", Level, Count, [], "Send-queue requests that no polled completion has retired yet.";
         SendWindowMax, "send_window_max", HighWater, Count, [], "The greatest send window.";
         RecvDepth, "recv_depth", Level, Count, [], "Receive buffers posted and not yet polled.";
@@ -74,5 +75,6 @@ counters! {
         PostSrqRecv, "post_srq_recv", Counter, Count, [], "Receive buffers posted.";
         PostSrqRecvBytes, "post_srq_recv_bytes", Counter, Bytes, [], "The capacity of those buffers.";
         PostRefused, "post_refused", Counter, Count, [], "Calls to post that the provider refused, whole or from some request on.";
+        SrqDepth, "srq_depth", Level, Count, [], "Receive buffers that are posted and that no message has taken.";
     }
 }

@@ -15,5 +15,6 @@ counters! {
         WaitsBlocked, "waits_blocked", Counter, Count, ["DCNT_EVD_WAIT_BLOCKED"], "Those that had to sleep.";
         Events, "events", Counter, Count, ["DCNT_EVD_DTO_CALLBACK"], "Completion events delivered to the program.";
         CmEvents, "cm_events", Counter, Count, ["DCNT_EVD_CONN_CALLBACK"], "Connection events for the QPs that use this CQ.";
+        Unpolled, "unpolled", Level, Count, [], "Completions that the card has written and the program has not polled.";
     }
 }

@@ -18,7 +18,7 @@ pub fn cq_began(cq: &Cq, context: u64, needs_claims: bool) {
 
 /// `qp` has the CQs at the addresses `cqs`, and may complete receives that are `unseen`.
 ///
-/// If it was `busy` at the attach, requests that we did not see may be outstanding.
+/// Unless it is proven idle at the attach it is `busy`: requests that we did not see may be outstanding.
 #[inline(always)]
 pub fn qp_began(qp: &Qp, cqs: [u64; 2], unseen: bool, busy: bool) {
     qp.cqs[0].set(cqs[0]);

@@ -3,6 +3,7 @@
 //! For BPF's sake every function is inlined, nothing can panic, and every loop goes through [`Engine::repeat`].
 //! An `Option` of a number is not kept across a branch: the verifier refuses the undefined half of its `None`.
 
+pub mod align;
 pub mod batch;
 pub mod extended;
 pub mod lifecycle;
@@ -13,7 +14,7 @@ mod ring;
 mod tests;
 pub mod wr_id_index;
 
-pub use ring::{is_written, piece_of};
+pub use ring::{each_piece_left, is_written, piece_of};
 use zerocopy::FromBytes;
 
 use crate::tables::{Chunk, Claims, Cq, Qp, Shared};
@@ -62,6 +63,9 @@ pub trait Engine: Copy {
 
     /// Piece `number` of the ring of `qp`. If it has no memory yet, it gets some only if `make` is set.
     fn chunk<'a>(self, qp: &Qp, number: u64, make: bool) -> Option<&'a Chunk>;
+
+    /// Gives back the memory of the pieces of the ring of `qp` that had the requests `from` to `to`, but for the last.
+    fn release_chunks(self, qp: &Qp, from: u64, to: u64);
 
     /// The QP that a completion on `cq` names.
     fn qp_numbered<'a>(self, cq: &Cq, qp_num: u32) -> Option<&'a Qp>;

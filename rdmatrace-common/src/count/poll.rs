@@ -3,7 +3,7 @@
 use core::hint::cold_path;
 
 use super::ring::{Retired, Ring, signaled};
-use super::{Engine, bounded_get, lifecycle};
+use super::{Engine, align, bounded_get, lifecycle};
 use crate::buckets::LATENCY;
 use crate::catalogue::{EpCounter, EvdCounter};
 use crate::request::{WrBits, WrSlot};
@@ -110,28 +110,19 @@ pub fn sent_or_failed<E: Engine>(
 
 #[inline(always)]
 fn sent_out_of_turn<E: Engine>(engine: E, qp: &Qp, wr_id: u64) {
-    let sure = qp.matching.get() == matching::SURE;
-    // Among wr_ids that vary, a match is taken for certain even though earlier requests were not seen.
-    let varied = !sure && qp.cell(EpCounter::SendCompletions).is_set() && qp.last_wr_id.get() != wr_id;
-    let may_learn = (sure || varied) && qp.signaling.get() == signaling::UNKNOWN;
-    let retired = Ring::of(engine, qp).retire(wr_id, false, may_learn, |_, _| {});
-    if !sure {
-        qp.last_wr_id.set(wr_id);
+    let is_sure = qp.matching.get() == matching::SURE;
+    if !is_sure {
+        qp.sampled.set(1);
+        if !qp.agreements.is_set() {
+            return;
+        }
     }
-    match retired {
-        Some(retired) if sure || varied => {
-            if !sure {
-                qp.matching.set(matching::SURE);
-            }
-            time(engine, qp, retired);
-        }
-        // Before the first match, a late QP is still completing requests that we did not see.
-        None if sure && qp.identity.late.is_set() && !qp.tail.is_set() => {
-            qp.last_wr_id.set(wr_id);
-            qp.matching.set(matching::UNSURE);
-        }
-        None if sure => qp.matching.set(matching::LOST),
-        _ => {}
+    let may_learn = qp.signaling.get() == signaling::UNKNOWN;
+    match Ring::of(engine, qp).retire(wr_id, false, may_learn, |_, _| {}) {
+        Some(retired) if is_sure => time(engine, qp, retired),
+        Some(_) => {}
+        None if !is_sure => align::start_over(engine, qp),
+        None => qp.matching.set(matching::LOST),
     }
 }
 

@@ -8,8 +8,6 @@ use super::{Engine, obscured};
 use crate::request::{Request, WrBits, WrSlot};
 use crate::tables::{CHUNK_REQUESTS, Chunk, MAX_RING, Qp, RING_BUDGET, matching, signaling};
 
-/// The ring of a QP whose limit is unknown.
-const DEFAULT_RING: u64 = 1024;
 const NONE: u64 = u64::MAX;
 const MARK: u64 = WrBits::LAP | WrBits::PRESENT;
 
@@ -29,6 +27,23 @@ pub fn is_written(shape: WrBits, seq: u64) -> bool {
 #[inline(always)]
 pub fn piece_of(seq: u64, ring_len: u64) -> u64 {
     (seq & ring_len.wrapping_sub(1)) / CHUNK_REQUESTS
+}
+
+/// Calls `release` with the number of each piece that the tail of `qp` leaves as it goes `from` one request `to` another.
+#[inline(always)]
+pub fn each_piece_left<E: Engine>(engine: E, qp: &Qp, from: u64, to: u64, release: impl Fn(u64)) {
+    let (first, len) = (from / CHUNK_REQUESTS, qp.ring_len.get());
+    // In a ring that is nearly full, the head is about to come round to those pieces.
+    if qp.head.get().wrapping_sub(from) <= len / 2 && len > 2 * CHUNK_REQUESTS {
+        engine.repeat(
+            (to / CHUNK_REQUESTS).saturating_sub(first).min(MAX_RING / CHUNK_REQUESTS),
+            [],
+            move |step, []| {
+                release(piece_of((first + step) * CHUNK_REQUESTS, len));
+                true
+            },
+        );
+    }
 }
 
 /// The capacity of the ring of `qp`; zero if requests are no longer kept.
@@ -83,18 +98,12 @@ impl<'a, E: Engine> Ring<'a, E> {
         if !qp.ring_len.is_set() {
             cold_path();
             // A provider may take twice what it reports, and the list that it refuses passes through the ring too.
-            let wanted = match qp.max_send_wr.get() {
-                0 => DEFAULT_RING,
-                limit => (limit.min(MAX_RING) * 4).next_power_of_two(),
-            };
-            let promised = &engine.shared().ring_requests;
-            let len = if promised.get() < RING_BUDGET {
-                wanted.clamp(CHUNK_REQUESTS, MAX_RING)
-            } else {
-                CHUNK_REQUESTS
+            let len = match qp.max_send_wr.get() {
+                0 => MAX_RING,
+                limit => (limit.min(MAX_RING) * 4).next_power_of_two().clamp(CHUNK_REQUESTS, MAX_RING),
             };
             if engine.replace(&qp.ring_len, 0, len) {
-                engine.add_shared(promised, len);
+                engine.add_shared(&engine.shared().ring_requests, len);
             }
         }
         let (tail, head, len) = (qp.tail.get(), qp.head.get(), capacity(qp));
@@ -234,8 +243,12 @@ impl<'a, E: Engine> Ring<'a, E> {
             }
             qp.signaling.set(signaling::ALL);
             (found, run) = (tail, tail);
-        } else if may_learn && run != found {
-            qp.signaling.set(signaling::FLAGGED);
+        } else if may_learn && found != tail {
+            if self.written(tail).is_none_or(|(oldest, _)| oldest.wr_id.get() == wr_id) {
+                qp.signaling.set(signaling::GUESSED);
+            } else if run != found {
+                qp.signaling.set(signaling::FLAGGED);
+            }
         }
         let (request, shape) = self.written(found)?;
         inspect(request, found);
@@ -262,13 +275,23 @@ impl<'a, E: Engine> Ring<'a, E> {
         } else {
             found + 1
         };
+        self.drop_before(tail);
+        Retired { stamp_ns, shape, run_ns }
+    }
+
+    /// Makes request `tail` the oldest.
+    #[inline(always)]
+    pub fn drop_before(self, tail: u64) {
+        let Self { engine, qp, start, .. } = self;
+        if (tail ^ start) >= CHUNK_REQUESTS && engine.shared().ring_requests.get() > RING_BUDGET {
+            engine.cold(move || engine.release_chunks(qp, start, tail));
+        }
         engine.raise(&qp.tail, tail);
         if tail != qp.head.get()
             && let Some((oldest, _)) = self.written(tail)
         {
             qp.oldest_ns.set(oldest.stamp_ns.get());
         }
-        Retired { stamp_ns, shape, run_ns }
     }
 
     /// Whether a request with `wr_id` is outstanding.

@@ -87,8 +87,9 @@ pub struct Table {
     pub lasting: Lasting,
     pub pace: Pace,
     pub shared: Shared,
-    /// A QP that is first seen before this moment was busy at the attach.
-    pub quiet_ns: Word,
+    /// As in [`crate::calls::Target`]. The layout's first word is written last.
+    pub idle_ns: Word,
+    pub layout: [Word; 4],
     /// Calls that a forked child made on objects that it inherited.
     pub forked_calls: Word,
     /// How often a second thread could not wait for the first to finish counting.

@@ -3,13 +3,13 @@
 use zerocopy::{FromBytes, KnownLayout};
 
 use super::{Table, syscall};
-use crate::tables::{CHUNK_REQUESTS, Chunk, Cq, Identity, Key, MAX_RING, Qp, RING_BUDGET};
+use crate::tables::{CHUNK_REQUESTS, Chunk, Cq, Identity, Key, MAX_RING, Qp};
 use crate::word::Word;
 
 /// The most QPs and SRQs that one process can have at once. It can have as many CQs.
 pub const QUEUES_MAX: usize = 16_384;
 /// The pieces that the rings can have besides their first.
-pub const CHUNKS_MAX: usize = ((RING_BUDGET + MAX_RING) / CHUNK_REQUESTS) as usize;
+pub const CHUNKS_MAX: usize = 1 << 16;
 /// The index is at most an eighth full, so a key finds all its ways taken once in 10^14 times.
 const PLACES: usize = 16 * QUEUES_MAX;
 const WAYS: u32 = 16;
@@ -47,7 +47,7 @@ pub struct QpSlot {
     pub stride: Word,
     /// The ids of the other pieces of its ring; zero where it has none.
     pub chunks: [Word; (MAX_RING / CHUNK_REQUESTS) as usize],
-    padding: [Word; 8],
+    padding: [Word; 7],
 }
 
 // With an odd number of cache lines, the same field of many slots spreads over all the cache's sets.
@@ -136,11 +136,14 @@ impl<'a, T, const N: usize> Pool<'a, T, N> {
         // A bound on the tries, since the target may have written anything here.
         for _ in 0..N {
             let reused = ids.reused.get();
-            if reused >= ids.freed.get() {
+            let place = &ids.free[reused as usize % N];
+            // It is still zero if another thread is just freeing it.
+            let id = place.get();
+            if reused >= ids.freed.get() || id == 0 {
                 break;
             }
-            let id = ids.free[reused as usize % N].get();
             if ids.reused.compare_and_set(reused, reused + 1) {
+                place.set(0);
                 return Some(id);
             }
         }
@@ -151,11 +154,12 @@ impl<'a, T, const N: usize> Pool<'a, T, N> {
     /// Clears the item `id`, which nothing uses any more, and lets it be taken again.
     pub fn free(&self, id: u64) {
         let Some(item) = self.get(id) else { return };
-        // SAFETY: every kind of item is made of cells that take any bytes.
-        unsafe { core::ptr::from_ref(item).cast_mut().write_bytes(0, 1) };
-        let freed = self.ids.freed.get();
-        self.ids.free[freed as usize % N].set(id);
-        self.ids.freed.fetch_add(1);
+        let words = core::ptr::from_ref(item).cast_mut().cast::<u64>();
+        for index in 0..size_of::<T>() / 8 {
+            // SAFETY: every kind of item is made of cells that take any bytes. The wrappers have no memset to call.
+            unsafe { words.add(index).write_volatile(0) };
+        }
+        self.ids.free[self.ids.freed.fetch_add(1) as usize % N].set(id);
     }
 }
 
@@ -233,6 +237,16 @@ impl Table {
             id.compare_and_set(0, self.chunk_pool().take()?);
         }
         self.chunk_pool().get(id.get())
+    }
+
+    /// Gives back the memory of piece `number` of the ring of `slot`.
+    pub fn release_chunk(&self, slot: &QpSlot, number: u64) {
+        if let Some(place) = slot.chunks.get(number as usize)
+            && let id = place.get()
+            && place.compare_and_set(id, 0)
+        {
+            self.chunk_pool().free(id);
+        }
     }
 
     /// The queue of `slot` is gone.

@@ -3,11 +3,12 @@
 use core::mem::MaybeUninit;
 
 use rdmatrace_common::catalogue::EvdCounter;
+use rdmatrace_common::count::align::{self, QueueLayout};
 use rdmatrace_common::count::batch::Batch;
 use rdmatrace_common::count::post;
 use rdmatrace_common::count::{Engine, extended, poll};
 use rdmatrace_common::functions::{Field, Role};
-use rdmatrace_common::inline::{Entry, Site};
+use rdmatrace_common::inline::{Entry, QpSlot, Site};
 use rdmatrace_common::tables::Cq;
 use rdmatrace_common::verbs;
 
@@ -102,8 +103,24 @@ pub extern "C" fn arm(cq: u64, b: u64, c: u64, d: u64, e: u64, entry: &Entry) ->
     original(entry)(cq, b, c, d, e)
 }
 
+/// A post begins on the QP at `address`, which may have requests open that we did not see.
+#[cold]
+#[inline(never)]
+fn align_ring(slot: &'static QpSlot, address: u64) {
+    let [provider, counters, send_ring, cq_ring] = table().layout.each_ref().map(|word| word.get());
+    let layout = QueueLayout { provider, counters, send_ring, cq_ring };
+    counting!(&slot.sender, |engine| align::align(
+        engine,
+        &slot.qp,
+        align::open_requests(engine, &layout, address)
+    ));
+}
+
 pub extern "C" fn post_send(address: u64, list: u64, bad: u64, d: u64, e: u64, entry: &Entry) -> u64 {
     let slot = slot_or_return!(slots::qp_at(address), entry(address, list, bad, d, e));
+    if align::is_due(&slot.qp) {
+        align_ring(slot, address);
+    }
     let mut room = MaybeUninit::uninit();
     let (qp, batch) = (&slot.qp, Batch::empty_in(&mut room));
     counting!(&slot.sender, |engine| post::offer_list(engine, qp, batch, list, |_, at| engine.read(at)));
@@ -144,6 +161,9 @@ pub extern "C" fn post_batch(address: u64, b: u64, bind: u64, d: u64, e: u64, en
 
 pub extern "C" fn build(address: u64, rkey: u64, remote_address: u64, d: u64, e: u64, entry: &Entry) -> u64 {
     let slot = slot_or_return!(slots::qp_at(address), entry(address, rkey, remote_address, d, e));
+    if align::is_due(&slot.qp) {
+        align_ring(slot, address);
+    }
     counting!(&slot.sender, |engine| post::build(
         engine,
         &slot.qp,

@@ -7,7 +7,7 @@ use core::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use core::mem::offset_of;
 use core::sync::atomic::{Ordering, compiler_fence};
 
-use rdmatrace_common::count::{Engine, wr_id_index};
+use rdmatrace_common::count::{Engine, each_piece_left, wr_id_index};
 use rdmatrace_common::inline::{Owner, QpSlot, Slot, syscall};
 use rdmatrace_common::tables::{Chunk, Claims, Cq, Qp, Shared};
 use rdmatrace_common::word::Word;
@@ -232,6 +232,11 @@ impl<const ALONE: bool> Engine for Inside<ALONE> {
     #[inline(always)]
     fn chunk<'a>(self, qp: &Qp, number: u64, make: bool) -> Option<&'a Chunk> {
         table().chunk(slot_of(qp), number, make)
+    }
+
+    #[inline(always)]
+    fn release_chunks(self, qp: &Qp, from: u64, to: u64) {
+        each_piece_left(self, qp, from, to, |number| table().release_chunk(slot_of(qp), number));
     }
 
     #[inline(always)]

@@ -21,7 +21,7 @@ pub fn key(kind: u32, address: u64) -> Key {
 pub fn take_qp(key: Key, late: bool, cqs: [u64; 2], has_srq: bool) -> Option<&'static QpSlot> {
     let now_ns = now_ns();
     table().take(key, late, now_ns, |slot: &QpSlot| {
-        lifecycle::qp_began(&slot.qp, cqs, late || has_srq, late && now_ns < table().quiet_ns.get());
+        lifecycle::qp_began(&slot.qp, cqs, late || has_srq, late && now_ns < table().idle_ns.get());
         slot.qp.max_sges.set(USUAL_MAX_SGES);
     })
 }

@@ -53,6 +53,14 @@ impl Totals {
         totals
     }
 
+    /// Takes in the counts of another IA.
+    pub fn add(&mut self, other: &Self) {
+        self.eps.absorb(&other.eps);
+        self.evds.absorb(&other.evds);
+        self.srqs.absorb(&other.srqs);
+        self.packets.absorb(other.packets);
+    }
+
     fn absorb(&mut self, ep: &Ep, activity: &EpActivity) {
         self.eps.absorb(&activity.counters);
         self.packets.absorb(activity.packets.unwrap_or_default());
@@ -76,7 +84,7 @@ impl Totals {
         let receives = completed
             .zip(posted)
             .map(|(completed, (own, shared))| completed <= own.saturating_add(shared).saturating_add(slack));
-        let kinds = self.eps.sum(&[Recv, RecvImm, RecvRdmaImm, RecvUd]);
+        let kinds = self.eps.sum(&[Recv, RecvImm, RecvRdmaImm, RecvUd]).exact();
         Checks {
             receives: receives.filter(|good| *good || saw_every_post),
             kinds: completed.zip(kinds).map(|(completed, kinds)| completed.abs_diff(kinds) <= slack),

@@ -65,17 +65,37 @@ fn gain<T, C: Counter, const N: usize>(
 
 fn ias(state: &State) -> BTreeMap<Id, IaReport> {
     let State { world, previous, baseline, .. } = state;
-    let [now, before, start] = [world, previous, baseline].map(Totals::by_ia);
+    let [all_now, all_before, all_at_start] = [world, previous, baseline].map(Totals::by_ia);
     let report = |ia: &Ia| {
         let [now, before, start] =
-            [&now, &before, &start].map(|totals| totals.get(&ia.id).unwrap_or(&Totals::NONE));
+            [&all_now, &all_before, &all_at_start].map(|totals| totals.get(&ia.id).unwrap_or(&Totals::NONE));
+        // An IA that stands for those of processes no longer listed also has what they had counted before.
+        let with_folded = |totals: &Totals, all: &BTreeMap<Id, Totals>, then: &World| {
+            let (mut totals, mut own) =
+                (*totals, then.ias.get(&ia.id).map_or(IaValues::ZERO, |ia| ia.counters));
+            if world.processes.get(&ia.process).is_some_and(|process| process.stands_for.is_some()) {
+                for gone in
+                    then.ias.values().filter(|it| it.device == ia.device && !world.ias.contains_key(&it.id))
+                {
+                    totals.add(&all[&gone.id]);
+                    own.absorb(&gone.counters);
+                }
+            }
+            (totals, ia.counters.since(&own))
+        };
+        let (before, recent) = with_folded(before, &all_before, previous);
+        let (start, counters) = with_folded(start, &all_at_start, baseline);
+        let totals = now.eps.since(&start.eps);
+        let (mut inexact, own) = (totals.inexact(), counters.inexact());
+        inexact.at_least.extend(own.at_least);
         IaReport {
             id: ia.id,
             device: ia.device.clone(),
             provider: ia.provider.clone(),
-            counters: gain(&ia.counters, &baseline.ias, ia.id, |ia| &ia.counters),
-            recent: gain(&ia.counters, &previous.ias, ia.id, |ia| &ia.counters),
-            totals: now.eps.since(&start.eps),
+            counters,
+            recent,
+            totals,
+            inexact,
             evd_totals: now.evds.since(&start.evds),
             srq_totals: now.srqs.since(&start.srqs),
             recent_totals: now.eps.since(&before.eps),
@@ -99,14 +119,28 @@ fn add_objects(state: &State, ias: &mut BTreeMap<Id, IaReport>) {
     for evd in world.evds.values() {
         let [counters, recent] =
             [baseline, previous].map(|then| gain(&evd.counters, &then.evds, evd.id, |evd| &evd.counters));
-        let report =
-            EvdReport { id: evd.id, number: evd.number, size: evd.size, life: evd.life, counters, recent };
+        let report = EvdReport {
+            id: evd.id,
+            number: evd.number,
+            size: evd.size,
+            life: evd.life,
+            counters,
+            inexact: counters.inexact(),
+            recent,
+        };
         ias.entry(evd.ia).and_modify(|ia| ia.evds.push(report));
     }
     for srq in world.srqs.values() {
         let [counters, recent] =
             [baseline, previous].map(|then| gain(&srq.counters, &then.srqs, srq.id, |srq| &srq.counters));
-        let report = SrqReport { id: srq.id, number: srq.number, life: srq.life, counters, recent };
+        let report = SrqReport {
+            id: srq.id,
+            number: srq.number,
+            life: srq.life,
+            counters,
+            inexact: counters.inexact(),
+            recent,
+        };
         ias.entry(srq.ia).and_modify(|ia| ia.srqs.push(report));
     }
 }
@@ -118,6 +152,7 @@ fn process_report(origin: &Origin, process: &Process) -> ProcessReport {
         pid: process.pid,
         comm: process.comm.clone(),
         named: process.named,
+        stands_for: process.stands_for,
         exited: process.exited_ns.is_some(),
         verbs_library: process.surroundings.as_ref().and_then(|around| around.verbs_library.clone()),
         ias: Vec::new(),
@@ -141,9 +176,19 @@ fn ep_report(state: &State, ep: &Arc<Ep>) -> EpReport {
             .collect()
     };
     let until_ns = state.world.gone_ns(ep).unwrap_or(state.world.time_ns);
+    let mut inexact = counters.inexact();
+    // By Little's law, the mean time in a queue is all the time spent there over the requests that went through.
+    let queued_ns = gained(now.queued_ns, start.and_then(|start| start.queued_ns)).filter(|ns| *ns > 0);
+    let posts =
+        Some(counters.posts()).filter(|posts| posts.certainty != Certainty::AtLeast && posts.value > 0);
+    if let (None, Some(queued_ns), Some(posts)) = (&now.latency, queued_ns, posts) {
+        inexact.add(MEAN_LATENCY, Known::about(queued_ns / posts.value));
+    }
     EpReport {
         ep: Arc::clone(ep),
         counters,
+        inexact,
+        open_requests: now.open_requests.clone(),
         recent,
         packets,
         recent_packets: recent_packets.steadied(recent_s(state)),

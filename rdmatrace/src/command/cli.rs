@@ -55,6 +55,8 @@ impl Cli {
 pub enum Command {
     /// Print a line per interval, then the final report
     Stat(command::stat::StatArgs),
+    /// Look once at the queues, without touching the target, and say what it waits for
+    Dump(command::dump::DumpArgs),
     /// Write every frame to a file, to look at later
     Record(command::record::RecordArgs),
     /// Show the dashboard over a recording
@@ -74,22 +76,13 @@ pub enum Command {
     Sim(command::sim::SimArgs),
 }
 
-/// What every live command takes.
+/// Whom a live command watches, and where its verdict goes.
 #[derive(Clone, Debug, Args)]
-pub struct LiveArgs {
+pub struct TargetArgs {
     /// Trace this running process; may be repeated [default: every RDMA user on the host]
-    #[arg(short, long = "pid", value_name = "N", value_delimiter = ',', conflicts_with = "command")]
+    #[arg(short, long = "pid", value_name = "N", value_delimiter = ',')]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
     pub pids: Vec<u32>,
-    /// How to watch the data path [default: probe with a target, else passive]
-    #[arg(long)]
-    pub engine: Option<Engine>,
-    /// The time between samples, such as 500ms, 2m or bare seconds
-    #[arg(short, long, value_name = "TIME", default_value = "1s", value_parser = parse_interval)]
-    pub interval: Duration,
-    /// Stop after this long; the targets run on
-    #[arg(short, long, value_name = "TIME", value_parser = parse_time)]
-    pub duration: Option<Duration>,
     /// Write the final report to this file, as JSON
     #[arg(long, value_name = "FILE")]
     pub json: Option<PathBuf>,
@@ -102,8 +95,24 @@ pub struct LiveArgs {
     /// Exit with status 3 if a finding this grave arose
     #[arg(long, value_name = "SEVERITY")]
     pub fail_on: Option<Severity>,
+}
+
+/// What every live command but `dump` takes.
+#[derive(Clone, Debug, Args)]
+pub struct LiveArgs {
+    #[command(flatten)]
+    pub target: TargetArgs,
+    /// How to watch the data path [default: probe with a target, else passive]
+    #[arg(long)]
+    pub engine: Option<Engine>,
+    /// The time between samples, such as 500ms, 2m or bare seconds
+    #[arg(short, long, value_name = "TIME", default_value = "1s", value_parser = parse_interval)]
+    pub interval: Duration,
+    /// Stop after this long; the targets run on
+    #[arg(short, long, value_name = "TIME", value_parser = parse_time)]
+    pub duration: Option<Duration>,
     /// Launch this command and trace it, with its children, from its first request
-    #[arg(last = true, value_name = "COMMAND")]
+    #[arg(last = true, value_name = "COMMAND", conflicts_with = "pids")]
     pub command: Vec<OsString>,
 }
 

@@ -8,7 +8,7 @@ use std::{env, mem};
 
 use anyhow::Result;
 
-use super::cli::LiveArgs;
+use super::cli::{LiveArgs, TargetArgs};
 use super::live::{Ending, Run, Step, failure_status, write_json};
 use super::transcript::Transcript;
 use crate::model::Report;
@@ -36,7 +36,7 @@ pub fn export(dashboard: &Dashboard, report: &Report) {
 }
 
 fn options(args: &LiveArgs) -> Options {
-    let pids: Vec<String> = args.pids.iter().map(u32::to_string).collect();
+    let pids: Vec<String> = args.target.pids.iter().map(u32::to_string).collect();
     let (waiting, keys) = match args.command.first() {
         Some(program) => (format!("Starting {}", program.display()), &[][..]),
         None if pids.is_empty() => ("Reading the host's devices".to_owned(), keys::HOST),
@@ -78,7 +78,7 @@ pub async fn run(args: LiveArgs) -> Result<ExitCode> {
     if !sitting.quit {
         text::write(out, &ending.report)?;
     }
-    let found = sitting.earlier.iter().find_map(|report| failure_status(report, sitting.args.fail_on));
+    let found = sitting.earlier.iter().find_map(|report| failure_status(report, sitting.args.target.fail_on));
     Ok(found.map_or(ending.status, ExitCode::from))
 }
 
@@ -125,7 +125,12 @@ impl Sitting {
     /// Replaces `run` with a trace of `pid`, or with the host's overview. If that cannot start, `run` goes on.
     async fn switch(&mut self, run: &mut Run, pid: Option<u32>) -> Result<()> {
         let duration = self.args.duration.map(|duration| duration.saturating_sub(self.began.elapsed()));
-        let args = LiveArgs { pids: pid.into_iter().collect(), engine: None, duration, ..self.args.clone() };
+        let args = LiveArgs {
+            target: TargetArgs { pids: pid.into_iter().collect(), ..self.args.target.clone() },
+            engine: None,
+            duration,
+            ..self.args.clone()
+        };
         let options =
             if pid.is_some() { Options { keys: keys::PICKED, ..options(&args) } } else { options(&args) };
         self.dashboard.remark(format!("{} ...", options.waiting));

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use crate::analysis::findings::{MEMLOCK_REMEDY, bypass_remedy, obstacle};
 use crate::human;
-use crate::model::{Engine, Port, ProcessEnv};
+use crate::model::{Port, ProcessEnv};
 use crate::output::checkup::{Checkup, Verdict::*};
 use crate::source::draft::Draft;
 use crate::source::netlink::{Dump, Dumper, Owner};
@@ -64,12 +64,10 @@ fn tracing(checkup: &mut Checkup, dump: &Dump) {
         Ok(()) => checkup.add(Good, "probes", "the kernel and our privileges allow verbs calls to be traced"),
         Err(error) => checkup.add(Failed, "probes", format!("{error:#}")),
     };
-    let mut draft = Draft::default();
-    drop(kernel::Kernel::open(Engine::Passive, false, &mut draft));
-    match draft.world.health.gaps.first() {
+    match kernel::Kernel::open(false).1.shortfall {
         None => checkup.add(Good, "kernel", "connections and asynchronous errors can be counted"),
-        Some(gap) => checkup
-            .add(Limited, "kernel", &gap.detail)
+        Some(detail) => checkup
+            .add(Limited, "kernel", detail)
             .mend("They need root, a kernel with BTF (CONFIG_DEBUG_INFO_BTF) and kprobes, and `modprobe -a ib_uverbs rdma_ucm`."),
     };
     match &dump.failure {

@@ -17,7 +17,7 @@ use crate::model::{Engine, Frame, Report, Severity};
 use crate::os::stream::{Stream, stderr};
 use crate::os::{private_file, sudo_user};
 use crate::source::launch;
-use crate::source::sampler::{Plan, Sampler, Target};
+use crate::source::sampler::{Plan, Sampler, Search, Target};
 
 /// The exit status for `--fail-on`.
 const FOUND: u8 = 3;
@@ -101,33 +101,38 @@ fn check_ready_file(path: &Path) -> Result<()> {
 impl Run {
     /// Attaches or launches, and returns once counting has begun. A launched command writes to `output`.
     pub async fn start(args: &LiveArgs, output: launch::Output) -> Result<Self> {
-        let target = match (&args.pids[..], &args.command[..]) {
+        Self::start_with(args, output, Search::Meanwhile).await
+    }
+
+    /// The same, with a say in how long the queues are searched for first.
+    pub async fn start_with(args: &LiveArgs, output: launch::Output, search: Search) -> Result<Self> {
+        let target = match (&args.target.pids[..], &args.command[..]) {
             ([], []) => Target::Host,
             (pids, []) => Target::Pids(pids.to_vec()),
             (_, words) => Target::Command(launch::Command { words: words.to_vec(), output }),
         };
         let engine = match (&target, args.engine) {
-            (Target::Host, None | Some(Engine::Passive)) => Engine::Passive,
-            (Target::Host, Some(_)) => {
+            (Target::Host, None) => Engine::Passive,
+            (Target::Host, Some(engine)) if engine.sees_calls() => {
                 return Err(usage("this engine needs a target: add --pid N or -- COMMAND"));
             }
             (_, engine) => engine.unwrap_or_default(),
         };
-        args.ready_file.as_deref().map(check_ready_file).transpose()?;
-        let json = args.json.as_deref().map(claim_json).transpose()?;
+        args.target.ready_file.as_deref().map(check_ready_file).transpose()?;
+        let json = args.target.json.as_deref().map(claim_json).transpose()?;
         let window = signal(SignalKind::user_defined1())?;
         // Past `ulimit -f`, a write then fails as on a full disk, where this signal would kill us.
         drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
-        let (interval, duration, sysfs_root) = (args.interval, args.duration, args.sysfs_root.clone());
-        let sampler = Sampler::start(Plan { target, engine, interval, duration, sysfs_root }).await?;
-        if let Some(path) = &args.ready_file
+        let (interval, duration, sysfs_root) = (args.interval, args.duration, args.target.sysfs_root.clone());
+        let sampler = Sampler::start(Plan { target, engine, search, interval, duration, sysfs_root }).await?;
+        if let Some(path) = &args.target.ready_file
             && let Err(error) = sudo_user::create_new(path, &mut File::options())
             && error.kind() != io::ErrorKind::AlreadyExists
         {
             return Err(error).with_context(|| unwritable(path, "--ready-file"));
         }
         let state = State::new(sampler.origin.clone());
-        Ok(Self { state, sampler, json, fail_on: args.fail_on, window, window_ends_in: None })
+        Ok(Self { state, sampler, json, fail_on: args.target.fail_on, window, window_ends_in: None })
     }
 
     /// The next step, or none after the last frame. It is safe to cancel.

@@ -4,6 +4,7 @@ pub mod cli;
 pub mod counters;
 pub mod dashboard;
 pub mod doctor;
+pub mod dump;
 pub mod generate;
 pub mod live;
 pub mod record;
@@ -40,6 +41,7 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
         None if dashboard::has_terminal() => dashboard::run(cli.live).await,
         None => stat::run(cli.live.into()).await,
         Some(Command::Stat(args)) => stat::run(args).await,
+        Some(Command::Dump(args)) => dump::run(args).await,
         Some(Command::Record(args)) => record::run(args).await,
         Some(Command::Replay(args)) => replay::run(args).await,
         Some(Command::Report(args)) => report::run(&args),

@@ -1,7 +1,7 @@
 //! `rdmatrace record`: every frame into a file, then the final report.
 
 use std::io::{self, IsTerminal, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -37,13 +37,19 @@ pub struct RecordArgs {
     live: LiveArgs,
 }
 
+/// Makes sure that a recording can be written at `path`, and that the report of `live` will not take its place.
+pub fn claim(path: &Path, rotation: Option<Rotation>, force: bool, live: &LiveArgs) -> Result<Destination> {
+    let destination = Destination::claim(path, rotation, force)?;
+    if live.target.json.as_deref().is_some_and(|json| destination.includes(json)) {
+        return Err(usage("-o and --json name the same file; give each its own"));
+    }
+    Ok(destination)
+}
+
 /// Records until the run ends.
 pub async fn run(args: RecordArgs) -> Result<ExitCode> {
     let rotation = args.rotate.map(|size| Rotation { bytes: size.as_u64(), keep: args.keep });
-    let destination = Destination::claim(&args.output, rotation, args.force)?;
-    if args.live.json.as_deref().is_some_and(|json| destination.includes(json)) {
-        return Err(usage("-o and --json name the same file; give each its own"));
-    }
+    let destination = claim(&args.output, rotation, args.force, &args.live)?;
     let takes_stdout = destination.is_stdout();
     let mut run =
         Run::start(&args.live, if takes_stdout { Output::ToStandardError } else { Output::Shared }).await?;
@@ -71,7 +77,8 @@ pub async fn run(args: RecordArgs) -> Result<ExitCode> {
     }
 }
 
-async fn follow(destination: Destination, run: &mut Run) -> Result<()> {
+/// Writes each frame of `run`.
+pub async fn follow(destination: Destination, run: &mut Run) -> Result<()> {
     let mut writer = Writer::begin(destination, run.state.origin.clone())?;
     while let Some(step) = run.next().await {
         // A recording has no windows: `report --from` chooses one afterwards.

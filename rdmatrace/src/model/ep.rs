@@ -6,7 +6,7 @@ use std::net::Ipv6Addr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{EpValues, Errno, Histogram, Id, Life, Opcode, QpState, QpType, Status, at_rate};
+use super::{EpValues, Errno, Histogram, Id, Known, Life, Opcode, QpState, QpType, Status, at_rate};
 
 /// What a queue pair is.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -24,8 +24,11 @@ pub struct Ep {
     /// When it last went back to RESET.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reset_ns: Option<u64>,
-    /// Whether this engine sees its verbs calls. If not, its data-path counters are null.
+    /// Whether this engine sees its verbs calls. If not, its data-path counters come from its queues, or are null.
     pub visible: bool,
+    /// Whether its queues are read.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub queues_read: bool,
     /// Whether it was only found in the target's memory, and so may be the remains of a destroyed QP.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unconfirmed: bool,
@@ -124,6 +127,15 @@ pub struct EpActivity {
     /// The oldest signaled request without a completion, once the queue has stood still for 50 ms.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waiting: Option<Request>,
+    /// Whether the card has written the completion of that request, so that only a poll is missing; null if unknown.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waiting_is_done: Option<bool>,
+    /// The oldest few requests that are not retired, as its send queue has them, while that stands still.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub open_requests: Vec<Request>,
+    /// The estimated time that all its requests have spent in the send queue, from readings of its window.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub queued_ns: Option<u64>,
     /// The least and greatest capacity among the receive buffers posted, in bytes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub recv_capacity_bytes: Option<(u32, u32)>,
@@ -167,6 +179,26 @@ impl Packets {
     /// Nothing known.
     pub const NONE: Self =
         Self { tx: None, rx: None, may_have_wrapped: false, partial: false, tx_per_s: None, rx_per_s: None };
+
+    /// Those sent, as well as they are known.
+    pub fn sent(&self) -> Known {
+        Known::from(self.tx).whole_if(!self.partial && !self.may_have_wrapped)
+    }
+
+    /// Those received, likewise.
+    pub fn received(&self) -> Known {
+        Known::from(self.rx).whole_if(!self.partial && !self.may_have_wrapped)
+    }
+
+    /// Those sent, where these are the gain of one interval. What was missed at its set-up does not lower that.
+    pub fn sent_lately(&self) -> Known {
+        Known::from(self.tx).whole_if(!self.may_have_wrapped)
+    }
+
+    /// Those received, likewise.
+    pub fn received_lately(&self) -> Known {
+        Known::from(self.rx).whole_if(!self.may_have_wrapped)
+    }
 
     /// Adds what is known of another QP's.
     pub fn absorb(&mut self, other: Self) {
@@ -230,8 +262,12 @@ pub struct Latency {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Request {
     pub posted_ns: u64,
+    /// Whether it was read from its queue, so that `posted_ns` is only when it was first seen there.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub found: bool,
     pub opcode: Opcode,
-    pub wr_id: u64,
+    /// Null where the queue's owner keeps none, as UCX does.
+    pub wr_id: Option<u64>,
     /// The sum of its SGEs.
     pub length: u32,
     pub sges: u32,
@@ -265,16 +301,19 @@ pub struct QpErrors {
 pub struct Failure {
     /// When the program polled it.
     pub time_ns: u64,
+    /// Whether it was read from its CQ, so that `time_ns` is only when it was first seen there.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub found: bool,
     pub status: Status,
     pub vendor_error: Option<u32>,
-    pub wr_id: u64,
+    pub wr_id: Option<u64>,
     /// Whether it completes a receive; null if that cannot be told.
     pub receive: Option<bool>,
     /// The send-queue request that it completes, if we saw that posted.
     pub request: Option<Request>,
     /// Whether a later request had the same wr_id and may be the one instead.
     pub ambiguous: bool,
-    /// The successful completions that the QP had before it, since counting began.
+    /// The successful completions that the QP had before it: since counting began or, if it was found, still in its CQ.
     pub successes: u64,
 }
 

@@ -14,6 +14,8 @@ use super::{Ep, EpActivity, Evd, Event, Health, Ia, Id, Mr, Port, Process, Srq, 
 pub enum Engine {
     /// Leave the target untouched: QPs and packet rates from the kernel
     Passive,
+    /// Read the queues in the target's memory: open requests, counts and estimates, with no probe and no stop
+    Queues,
     /// Count every call with uprobes, at about a microsecond a call
     #[default]
     Probe,
@@ -24,6 +26,11 @@ pub enum Engine {
 impl Engine {
     /// Whether it sees the target's verbs calls. One that does not leaves the target untouched.
     pub fn sees_calls(self) -> bool {
+        matches!(self, Self::Probe | Self::Inline)
+    }
+
+    /// Whether it reads the target's queues, and so knows of its requests.
+    pub fn reads_queues(self) -> bool {
         self != Self::Passive
     }
 
@@ -36,6 +43,7 @@ impl Engine {
     pub fn name(self) -> &'static str {
         match self {
             Self::Passive => "passive",
+            Self::Queues => "queues",
             Self::Probe => "probe",
             Self::Inline => "inline",
         }

@@ -4,7 +4,7 @@ use rdmatrace_common::catalogue::Class;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Counter, EpActivity, EpCounter, EpValues, EvdValues, IaValues, Packets, SrqValues};
+use super::{Counter, EpActivity, EpCounter, EpValues, EvdValues, IaCounter, IaValues, Packets, SrqValues};
 
 /// Names one object for a whole run. Pids, QP numbers and addresses are reused; an id never is.
 #[derive(
@@ -31,6 +31,18 @@ pub struct Process {
     pub comm: String,
     /// Whether it was named by `--pid` or is the launched command itself, rather than one of its children.
     pub named: bool,
+    /// Whether it is the launched command, which may take any time to begin.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub launched: bool,
+    /// A descendant that has a device open, where this is a named process that has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rdma_child: Option<u32>,
+    /// If this stands for processes that exited too long ago to be listed, how many. It has their counts, and no pid.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stands_for: Option<u64>,
+    /// Whether it is stopped, as by SIGSTOP or Ctrl-Z.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stopped: bool,
     /// When it exited.
     pub exited_ns: Option<u64>,
     /// What it has and may use; null where that could not be read.
@@ -85,6 +97,20 @@ pub struct Ia {
 }
 
 impl Ia {
+    /// Keeps the counts of an IA that is no longer listed, and that has no objects left. Its levels go with it.
+    pub fn fold_ia(&mut self, other: &Self) {
+        let mut counters = other.counters;
+        IaCounter::LIVE.into_iter().for_each(|level| counters.set(level, Some(0)));
+        self.counters.absorb(&counters);
+        self.folded.absorb(&other.folded);
+        self.folded_evds.absorb(&other.folded_evds);
+        self.folded_srqs.absorb(&other.folded_srqs);
+        if let Some(packets) = other.folded_packets {
+            self.folded_packets.get_or_insert_default().absorb(packets);
+        }
+        self.late |= other.late;
+    }
+
     /// Keeps the counts of an EP that is no longer listed. Its levels and rates go with it.
     pub fn fold(&mut self, activity: &EpActivity) {
         let mut counters = activity.counters;

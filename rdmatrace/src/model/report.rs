@@ -9,8 +9,8 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::{
-    Engine, Ep, EpValues, EvdValues, Event, Finding, Health, Histogram, IaValues, Id, Life, Packets, Port,
-    QpErrors, Request, SrqValues, Timed, Values,
+    Engine, Ep, EpValues, EvdValues, Event, Finding, Health, Histogram, IaValues, Id, Inexact, Life, Packets,
+    Port, QpErrors, Request, SrqValues, Timed, Values,
 };
 
 /// The value of `format` in every report.
@@ -96,6 +96,9 @@ pub struct ProcessReport {
     pub comm: String,
     /// Whether it was named by `--pid` or is the launched command itself.
     pub named: bool,
+    /// If this stands for processes that exited too long ago to be listed, how many. It has their counts, and no pid.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stands_for: Option<u64>,
     pub exited: bool,
     /// The file name of its libibverbs.
     pub verbs_library: Option<String>,
@@ -115,6 +118,9 @@ pub struct IaReport {
     /// Its EPs summed, destroyed ones too.
     #[serde(serialize_with = "Values::serialize_all")]
     pub totals: EpValues,
+    /// Of `counters` and `totals`.
+    #[serde(flatten)]
+    pub inexact: Inexact,
     /// Its EVDs summed, destroyed ones too.
     #[serde(serialize_with = "Values::serialize_all")]
     pub evd_totals: EvdValues,
@@ -151,6 +157,9 @@ pub struct Checks {
     pub kinds: Option<bool>,
 }
 
+/// The name of a QP's estimated time from post to polled completion.
+pub const MEAN_LATENCY: &str = "mean_latency_ns";
+
 /// One queue pair.
 #[derive(Clone, Debug, Default, Serialize, JsonSchema)]
 pub struct EpReport {
@@ -158,6 +167,9 @@ pub struct EpReport {
     pub ep: Arc<Ep>,
     #[serde(serialize_with = "Values::serialize_all")]
     pub counters: EpValues,
+    /// Of `counters`, and `mean_latency_ns` where only its queue tells that.
+    #[serde(flatten)]
+    pub inexact: Inexact,
     #[serde(skip)]
     pub recent: EpValues,
     /// From the PSNs.
@@ -172,6 +184,8 @@ pub struct EpReport {
     pub oldest_age_ns: Option<u64>,
     /// The oldest signaled request without a completion, once the queue has stood still for 50 ms.
     pub waiting: Option<Request>,
+    /// The oldest few requests that are not retired, as its send queue has them, while that stands still.
+    pub open_requests: Vec<Request>,
     /// What went wrong since counting began.
     pub trouble: Option<Box<QpErrors>>,
 }
@@ -207,6 +221,8 @@ pub struct SrqReport {
     pub life: Life,
     #[serde(serialize_with = "Values::serialize_all")]
     pub counters: SrqValues,
+    #[serde(flatten)]
+    pub inexact: Inexact,
     #[serde(skip)]
     pub recent: SrqValues,
 }
@@ -220,6 +236,8 @@ pub struct EvdReport {
     pub life: Life,
     #[serde(serialize_with = "Values::serialize_all")]
     pub counters: EvdValues,
+    #[serde(flatten)]
+    pub inexact: Inexact,
     #[serde(skip)]
     pub recent: EvdValues,
 }

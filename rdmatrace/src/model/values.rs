@@ -1,6 +1,7 @@
-//! The values of all the counters of one object, each known or unknown.
+//! The values of all the counters of one object, each with how well it is known.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -8,6 +9,8 @@ use rdmatrace_common::catalogue::{Class, Counter, EpCounter, EvdCounter, IaCount
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::{Certainty, Known};
 
 /// The counters of an IA.
 pub type IaValues = Values<IaCounter, { IaCounter::COUNT }>;
@@ -23,86 +26,136 @@ pub fn gained(now: Option<u64>, then: Option<u64>) -> Option<u64> {
     Some(now?.saturating_sub(then.unwrap_or(0)))
 }
 
-/// One value per counter of scope `C`. As JSON it is a map without the zeros, where unknown is null.
+/// One value per counter of scope `C`. As JSON it is a map without the exact zeros: see [`Stored`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Values<C, const N: usize> {
-    /// Zero where unknown, so that equal values compare equal.
     values: [u64; N],
-    unknown: u128,
+    /// A bit for each counter that is not exact.
+    inexact: u128,
+    /// A bit for each of those that is an estimate, rather than a lower bound.
+    estimated: u128,
     scope: PhantomData<C>,
+}
+
+/// The counters of an object that are known, but not exactly. They are null among the exact ones.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, JsonSchema)]
+pub struct Inexact {
+    /// Those that are worked out from samples.
+    pub estimates: BTreeMap<&'static str, u64>,
+    /// Those of which a part was not seen.
+    pub at_least: BTreeMap<&'static str, u64>,
+}
+
+impl Inexact {
+    /// Lists `known` under `name`, if it is neither exact nor unknown.
+    pub fn add(&mut self, name: &'static str, known: Known) {
+        match (known.certainty, known.best()) {
+            (Certainty::Estimated, Some(value)) => _ = self.estimates.insert(name, value),
+            (Certainty::AtLeast, Some(value)) => _ = self.at_least.insert(name, value),
+            _ => {}
+        }
+    }
+}
+
+/// A value as a recording has it. An unknown one is null.
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum Stored {
+    Exact(u64),
+    AtLeast { at_least: u64 },
+    Estimated { estimate: u64 },
 }
 
 impl<C: Counter, const N: usize> Values<C, N> {
     /// Every counter known to be zero.
-    pub const ZERO: Self = Self { values: [0; N], unknown: 0, scope: PhantomData };
+    pub const ZERO: Self = Self { values: [0; N], inexact: 0, estimated: 0, scope: PhantomData };
     /// No counter known.
-    pub const UNKNOWN: Self = Self { unknown: u128::MAX >> (128 - N), ..Self::ZERO };
+    pub const UNKNOWN: Self = Self { inexact: u128::MAX >> (128 - N), ..Self::ZERO };
 
-    /// The value of `counter`, if it is known.
+    /// The value of `counter`, if it is exact.
     pub fn get(&self, counter: C) -> Option<u64> {
-        (self.unknown >> counter.index() & 1 == 0).then_some(self.values[counter.index()])
+        (self.inexact >> counter.index() & 1 == 0).then_some(self.values[counter.index()])
     }
 
-    /// Sets `counter`, or makes it unknown.
-    pub fn set(&mut self, counter: C, value: Option<u64>) {
-        let index = counter.index();
-        self.values[index] = value.unwrap_or(0);
-        self.unknown = self.unknown & !(1 << index) | u128::from(value.is_none()) << index;
+    /// All that is known of `counter`.
+    pub fn known(&self, counter: C) -> Known {
+        let certainty = match [self.inexact, self.estimated].map(|bits| bits >> counter.index() & 1) {
+            [0, _] => Certainty::Exact,
+            [_, 0] => Certainty::AtLeast,
+            _ => Certainty::Estimated,
+        };
+        Known { value: self.values[counter.index()], certainty }
+    }
+
+    /// Sets `counter`. An `Option` is exact or unknown.
+    pub fn set(&mut self, counter: C, known: impl Into<Known>) {
+        let (index, Known { value, certainty }) = (counter.index(), known.into());
+        self.values[index] = value;
+        self.inexact = self.inexact & !(1 << index) | u128::from(certainty != Certainty::Exact) << index;
+        self.estimated =
+            self.estimated & !(1 << index) | u128::from(certainty == Certainty::Estimated) << index;
     }
 
     /// Adds to `counter`. An unknown counter stays unknown.
     pub fn add(&mut self, counter: C, amount: u64) {
-        self.set(counter, self.get(counter).map(|value| value.saturating_add(amount)));
+        if self.known(counter) != Known::UNKNOWN {
+            self.set(counter, self.known(counter) + Known::exactly(amount));
+        }
     }
 
-    /// The sum of `counters`, if all are known.
-    pub fn sum(&self, counters: &[C]) -> Option<u64> {
-        counters.iter().try_fold(0, |sum: u64, &counter| Some(sum.saturating_add(self.get(counter)?)))
+    /// The sum of `counters`.
+    pub fn sum(&self, counters: &[C]) -> Known {
+        counters.iter().map(|counter| self.known(*counter)).sum()
     }
 
     /// Every counter with its value, in catalogue order.
-    pub fn iter(&self) -> impl Iterator<Item = (C, Option<u64>)> + '_ {
-        C::ALL.iter().map(|&counter| (counter, self.get(counter)))
+    pub fn iter(&self) -> impl Iterator<Item = (C, Known)> + '_ {
+        C::ALL.iter().map(|&counter| (counter, self.known(counter)))
+    }
+
+    /// Those that are known, but not exactly.
+    pub fn inexact(&self) -> Inexact {
+        let mut inexact = Inexact::default();
+        for (counter, known) in self.iter() {
+            inexact.add(counter.definition().name, known);
+        }
+        inexact
+    }
+
+    /// Some of what moves `counters` was missed: a count is then a lower bound, and a level says nothing.
+    pub fn doubt(&mut self, counters: &[C]) {
+        for &counter in counters {
+            let is_count = counter.definition().class == Class::Counter;
+            self.set(counter, if is_count { self.known(counter).whole_if(false) } else { Known::UNKNOWN });
+        }
     }
 
     /// Takes in another object's values: counters and levels add up, and high-water marks take the greater.
     pub fn absorb(&mut self, other: &Self) {
-        self.combine(other, other.unknown, |class, ours, theirs| match class {
-            Class::Counter | Class::Level => ours.saturating_add(theirs),
-            Class::HighWater => ours.max(theirs),
-        });
+        for ((ours, theirs), row) in self.values.iter_mut().zip(other.values).zip(C::DEFINITIONS) {
+            *ours =
+                if row.class == Class::HighWater { theirs.max(*ours) } else { ours.saturating_add(theirs) };
+        }
+        self.inexact |= other.inexact;
+        self.estimated |= other.estimated;
     }
 
     /// What the counters gained since `earlier`. Levels and high-water marks stay as they are.
     pub fn since(&self, earlier: &Self) -> Self {
-        let counters = C::DEFINITIONS.iter().enumerate().filter(|(_, row)| row.class == Class::Counter);
-        let unknown = match earlier.unknown {
-            0 => 0,
-            some => some & counters.fold(0, |mask, (index, _)| mask | 1 << index),
-        };
         let mut gained = *self;
-        gained.combine(earlier, unknown, |class, now, then| match class {
-            Class::Counter => now.saturating_sub(then),
-            Class::Level | Class::HighWater => now,
-        });
+        for (index, _) in C::DEFINITIONS.iter().enumerate().filter(|(_, row)| row.class == Class::Counter) {
+            // What is exact only now may have gained any part of its value before.
+            let has_become_exact = (earlier.inexact & !self.inexact) >> index & 1 == 1;
+            gained.values[index] =
+                if has_become_exact { 0 } else { self.values[index].saturating_sub(earlier.values[index]) };
+            gained.inexact |= u128::from(has_become_exact) << index;
+        }
         gained
     }
 
-    fn combine(&mut self, other: &Self, unknown: u128, join: impl Fn(Class, u64, u64) -> u64) {
-        for ((ours, theirs), row) in self.values.iter_mut().zip(other.values).zip(C::DEFINITIONS) {
-            *ours = join(row.class, *ours, theirs);
-        }
-        self.unknown |= unknown;
-        let mut rest = self.unknown;
-        while rest != 0 {
-            self.values[rest.trailing_zeros() as usize] = 0;
-            rest &= rest - 1;
-        }
-    }
-
-    /// Serializes every counter, the zeros too, as a report does.
+    /// Serializes every counter, the zeros too, as a report does. One that is not exact is null.
     pub fn serialize_all<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.iter().map(|(counter, value)| (counter.definition().name, value)))
+        serializer.collect_map(self.iter().map(|(counter, known)| (counter.definition().name, known.exact())))
     }
 }
 
@@ -114,8 +167,15 @@ impl<C: Counter, const N: usize> Default for Values<C, N> {
 
 impl<C: Counter, const N: usize> Serialize for Values<C, N> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let moved = self.iter().filter(|(_, value)| *value != Some(0));
-        serializer.collect_map(moved.map(|(counter, value)| (counter.definition().name, value)))
+        let stored = |known: Known| {
+            known.best().map(|value| match known.certainty {
+                Certainty::Exact => Stored::Exact(value),
+                Certainty::AtLeast => Stored::AtLeast { at_least: value },
+                Certainty::Estimated => Stored::Estimated { estimate: value },
+            })
+        };
+        let moved = self.iter().filter(|(_, known)| known.exact() != Some(0));
+        serializer.collect_map(moved.map(|(counter, known)| (counter.definition().name, stored(known))))
     }
 }
 
@@ -133,9 +193,15 @@ impl<'de, C: Counter, const N: usize> Visitor<'de> for Values<C, N> {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some((name, value)) = map.next_entry::<&str, Option<u64>>()? {
+        while let Some((name, value)) = map.next_entry::<&str, Option<Stored>>()? {
+            let known = match value {
+                Some(Stored::Exact(value)) => Known::exactly(value),
+                Some(Stored::AtLeast { at_least }) => Known::at_least(at_least),
+                Some(Stored::Estimated { estimate }) => Known::about(estimate),
+                None => Known::UNKNOWN,
+            };
             if let Some(counter) = C::named(name) {
-                self.set(counter, value);
+                self.set(counter, known);
             }
         }
         Ok(self)
@@ -149,7 +215,7 @@ impl<C: Counter, const N: usize> JsonSchema for Values<C, N> {
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
         let describe =
-            |help| json_schema!({ "type": ["integer", "null"], "minimum": 0, "description": help });
+            |help| json_schema!({ "type": ["integer", "null", "object"], "minimum": 0, "description": help });
         let properties: serde_json::Map<_, _> =
             C::DEFINITIONS.iter().map(|row| (row.name.to_owned(), describe(row.help).to_value())).collect();
         json_schema!({ "type": "object", "properties": properties })
@@ -158,7 +224,14 @@ impl<C: Counter, const N: usize> JsonSchema for Values<C, N> {
 
 impl EpValues {
     /// Requests of every kind that the send queue accepted.
-    pub fn posts(&self) -> Option<u64> {
+    pub fn posts(&self) -> Known {
+        // A recording of version 1 has only the kinds.
+        let posts = self.known(EpCounter::Posts);
+        if posts == Known::UNKNOWN { self.posts_of_all_kinds() } else { posts }
+    }
+
+    /// The sum of the requests of each kind.
+    pub fn posts_of_all_kinds(&self) -> Known {
         use EpCounter::*;
         self.sum(&[
             PostSend,
@@ -173,15 +246,18 @@ impl EpValues {
     }
 
     /// Payload posted to flow outwards: sends and writes.
-    pub fn tx_bytes(&self) -> Option<u64> {
+    pub fn tx_bytes(&self) -> Known {
         use EpCounter::*;
         self.sum(&[PostSendBytes, PostSendUdBytes, PostWriteBytes, PostWriteImmBytes])
     }
 
     /// Payload that flows inwards with this side's knowledge: receives and reads.
-    pub fn rx_bytes(&self) -> Option<u64> {
+    ///
+    /// A write with immediate data tells of plain writes before it, as NCCL's does, and nothing counts those here.
+    pub fn rx_bytes(&self) -> Known {
         use EpCounter::*;
-        self.sum(&[RecvBytes, RecvImmBytes, RecvRdmaImmBytes, RecvUdBytes, PostReadBytes])
+        let seen = self.sum(&[RecvBytes, RecvImmBytes, RecvRdmaImmBytes, RecvUdBytes, PostReadBytes]);
+        seen.whole_if(self.known(RecvRdmaImm).value == 0)
     }
 }
 
@@ -197,10 +273,17 @@ mod tests {
     }
 
     #[test]
-    fn a_total_with_an_unknown_part_is_unknown() {
-        let mut total = values(&[(PostSend, Some(3)), (Recv, Some(1)), (SendWindowMax, Some(9))]);
-        total.absorb(&values(&[(PostSend, Some(4)), (Recv, None), (SendWindowMax, Some(2))]));
-        assert_eq!(total, values(&[(PostSend, Some(7)), (Recv, None), (SendWindowMax, Some(9))]));
+    fn a_total_is_as_well_known_as_its_worst_part() {
+        let mut total =
+            values(&[(PostSend, Some(3)), (Recv, Some(1)), (PostRead, None), (SendWindowMax, Some(9))]);
+        let mut more = values(&[(PostSend, Some(4)), (Recv, None), (SendWindowMax, Some(2))]);
+        more.set(PostWrite, Known::about(5));
+        total.absorb(&more);
+        assert_eq!(
+            [PostSend, Recv, PostRead, PostWrite, SendWindowMax].map(|counter| total.known(counter)),
+            [Known::exactly(7), Known::at_least(1), Known::UNKNOWN, Known::about(5), Known::exactly(9)]
+        );
+        assert_eq!([PostSend, Recv, PostWrite].map(|counter| total.get(counter)), [Some(7), None, None]);
     }
 
     #[test]
@@ -212,9 +295,14 @@ mod tests {
 
     #[test]
     fn json_leaves_out_zeros_and_keeps_nulls() {
-        let original = values(&[(PostSend, Some(1)), (Recv, None)]);
+        let mut original = values(&[(PostSend, Some(1)), (Recv, None)]);
+        original.set(PostWrite, Known::about(5));
+        original.set(PostRead, Known::at_least(6));
         let text = serde_json::to_string(&original).unwrap();
-        assert_eq!(text, r#"{"post_send":1,"recv":null}"#);
+        assert_eq!(
+            text,
+            r#"{"post_send":1,"post_write":{"estimate":5},"post_read":{"at_least":6},"recv":null}"#
+        );
         assert_eq!(serde_json::from_str::<EpValues>(&text).unwrap(), original);
     }
 }

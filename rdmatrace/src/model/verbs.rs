@@ -94,6 +94,14 @@ named! {
     }
 }
 
+impl Opcode {
+    /// Whether a request of this kind names the peer's memory, by an address and an rkey.
+    pub fn is_remote(self) -> bool {
+        use Opcode::*;
+        matches!(self, Write | WriteImm | Read | CmpSwap | FetchAdd | Flush | AtomicWrite)
+    }
+}
+
 named! {
     /// The asynchronous events that are errors.
     AsyncEvent {

@@ -5,11 +5,16 @@ use std::collections::HashMap;
 use super::table::{Cell, Column, Row};
 use crate::model::*;
 
+/// What stands in place of the pid of `process`, if it has none.
+fn pidless(process: &ProcessReport) -> &'static str {
+    if process.stands_for.is_some() { "many" } else { "kernel" }
+}
+
 /// The pid of the process that has the object.
 pub const fn pid<T>() -> Column<T> {
     Column::names("PID", |row| {
         Cell::of(row.owner, |(process, _)| {
-            process.pid.map_or(Cell::text("kernel"), |pid| Cell::Number(pid.into()))
+            process.pid.map_or(Cell::text(pidless(process)), |pid| Cell::Number(pid.into()))
         })
     })
 }
@@ -26,13 +31,18 @@ pub const fn device<T>() -> Column<T> {
 
 /// A process as its name and pid.
 pub fn process_name(process: &ProcessReport) -> String {
-    let pid = process.pid.map_or_else(|| "kernel".to_owned(), |pid| pid.to_string());
+    let pid = process.pid.map_or_else(|| pidless(process).to_owned(), |pid| pid.to_string());
     format!("{}[{pid}]", crate::human::plain(&process.comm))
 }
 
 /// A count, in full.
 pub fn number(value: Option<impl Into<u64>>) -> Cell {
     Cell::of(value, |value| Cell::Number(value.into()))
+}
+
+/// A count, in full and with how well it is known.
+pub fn count(known: Known) -> Cell {
+    Cell::known(known, Cell::Number)
 }
 
 /// The gravest finding on each object that has one.
@@ -65,6 +75,19 @@ pub mod ep {
         ep.settings.peer().into_iter().chain(qp_num).reduce(|address, number| format!("{address} {number}"))
     }
 
+    /// A request in a few words, with all that tells it from others.
+    pub fn request(request: &Request) -> String {
+        let Request { opcode, length, remote_address, rkey, .. } = request;
+        let mut text = format!("{opcode} of {length} B");
+        if opcode.is_remote() {
+            text += &format!(" at {remote_address:#x}, rkey {rkey:#x}");
+        }
+        if let Some(wr_id) = request.wr_id {
+            text += &format!(", wr_id {wr_id:#x}");
+        }
+        text + if request.signaled { "" } else { ", unsignaled" }
+    }
+
     /// Whether the QP was destroyed, or went with its process.
     pub fn is_gone(row: &Row<EpReport>) -> bool {
         row.it.ep.life.destroyed_ns.is_some() || row.owner.is_some_and(|(process, _)| process.exited)
@@ -72,17 +95,12 @@ pub mod ep {
 
     /// How busy `counters` and `packets` say that a QP was: bytes, then requests and packets.
     pub fn load(counters: &EpValues, packets: &Packets) -> (u64, u64) {
-        let sum = |parts: &[Option<u64>]| {
-            parts.iter().flatten().fold(0, |sum: u64, part| sum.saturating_add(*part))
-        };
-        (
-            sum(&[counters.tx_bytes(), counters.rx_bytes()]),
-            sum(&[counters.posts(), counters.get(RecvCompletions), packets.tx, packets.rx]),
-        )
+        let events = counters.posts() + counters.known(RecvCompletions) + packets.sent() + packets.received();
+        ((counters.tx_bytes() + counters.rx_bytes()).value, events.value)
     }
 
     fn level(row: &Row<EpReport>, counter: EpCounter, limit: fn(QpLimits) -> u32) -> Cell {
-        Cell::of(row.it.counters.get(counter), |level| {
+        Cell::known(row.it.counters.known(counter), |level| {
             Cell::Level(level, row.it.ep.limits.map(limit).map(u64::from))
         })
     }
@@ -100,18 +118,21 @@ pub mod ep {
         state => Cell::text(state),
     });
     pub const PEER: Of = Of::names("PEER", |row| Cell::of(peer(&row.it.ep), Cell::Text));
-    pub const POSTS: Of = Of::amounts("POSTS", |row| number(row.it.counters.posts()));
-    pub const RECVS: Of = Of::amounts("RECVS", |row| number(row.it.counters.get(RecvCompletions)));
-    pub const SENT: Of = Of::amounts("SENT", |row| Cell::of(row.it.counters.tx_bytes(), Cell::Bytes));
-    pub const RECEIVED: Of = Of::amounts("RECEIVED", |row| Cell::of(row.it.counters.rx_bytes(), Cell::Bytes));
-    pub const PACKETS_TX: Of = Of::amounts("PKTS TX", |row| number(row.it.packets.tx));
-    pub const PACKETS_RX: Of = Of::amounts("PKTS RX", |row| number(row.it.packets.rx));
+    pub const POSTS: Of = Of::amounts("POSTS", |row| count(row.it.counters.posts()));
+    pub const RECVS: Of = Of::amounts("RECVS", |row| count(row.it.counters.known(RecvCompletions)));
+    pub const SENT: Of = Of::amounts("SENT", |row| Cell::known(row.it.counters.tx_bytes(), Cell::Bytes));
+    pub const RECEIVED: Of =
+        Of::amounts("RECEIVED", |row| Cell::known(row.it.counters.rx_bytes(), Cell::Bytes));
+    pub const PACKETS_TX: Of = Of::amounts("PKTS TX", |row| count(row.it.packets.sent()));
+    pub const PACKETS_RX: Of = Of::amounts("PKTS RX", |row| count(row.it.packets.received()));
     pub const TX: Of = Of::amounts("TX", |row| row.bandwidth(row.it.recent.tx_bytes()));
     pub const RX: Of = Of::amounts("RX", |row| row.bandwidth(row.it.recent.rx_bytes()));
     pub const POST_RATE: Of = Of::amounts("POST/s", |row| row.rate(row.it.recent.posts()));
-    pub const RECV_RATE: Of = Of::amounts("RECV/s", |row| row.rate(row.it.recent.get(RecvCompletions)));
-    pub const PACKET_TX_RATE: Of = Of::amounts("PKT TX/s", |row| row.rate(row.it.recent_packets.tx));
-    pub const PACKET_RX_RATE: Of = Of::amounts("PKT RX/s", |row| row.rate(row.it.recent_packets.rx));
+    pub const RECV_RATE: Of = Of::amounts("RECV/s", |row| row.rate(row.it.recent.known(RecvCompletions)));
+    pub const PACKET_TX_RATE: Of =
+        Of::amounts("PKT TX/s", |row| row.rate(row.it.recent_packets.sent_lately()));
+    pub const PACKET_RX_RATE: Of =
+        Of::amounts("PKT RX/s", |row| row.rate(row.it.recent_packets.received_lately()));
     pub const WINDOW: Of = Of::amounts("WINDOW", |row| level(row, SendWindow, |limits| limits.max_send_wr));
     pub const WINDOW_MAX: Of =
         Of::amounts("WIN MAX", |row| level(row, SendWindowMax, |limits| limits.max_send_wr));
@@ -121,10 +142,18 @@ pub mod ep {
     });
     pub const P50: Of = Of::amounts("P50", |row| latency(row, |times| times.p50_ns));
     pub const P99: Of = Of::amounts("P99", |row| latency(row, |times| times.p99_ns));
-    pub const OLDEST: Of = Of::amounts("OLDEST", |row| Cell::of(row.it.oldest_age_ns, Cell::Duration));
-    pub const ERRORS: Of = Of::amounts("ERR", |row| number(row.it.counters.get(CompletionErrors)));
-    pub const FLUSHES: Of = Of::amounts("FLUSHED", |row| number(row.it.counters.get(Flushes)));
-    pub const REFUSED: Of = Of::amounts("REFUSED", |row| number(row.it.counters.get(PostRefused)));
+    pub const MEAN: Of = Of::amounts("MEAN", |row| {
+        Cell::of(row.it.inexact.estimates.get(MEAN_LATENCY), |ns| {
+            Cell::known(Known::about(*ns), Cell::Duration)
+        })
+    });
+    pub const OLDEST: Of = Of::amounts("OLDEST", |row| {
+        let is_dated = row.it.waiting.is_none_or(|request| !request.found);
+        Cell::known(Known::from(row.it.oldest_age_ns).whole_if(is_dated), Cell::Duration)
+    });
+    pub const ERRORS: Of = Of::amounts("ERR", |row| count(row.it.counters.known(CompletionErrors)));
+    pub const FLUSHES: Of = Of::amounts("FLUSHED", |row| count(row.it.counters.known(Flushes)));
+    pub const REFUSED: Of = Of::amounts("REFUSED", |row| count(row.it.counters.known(PostRefused)));
 }
 
 /// Completion queues.
@@ -140,18 +169,19 @@ pub mod evd {
         Cell::text(if gone { "gone" } else { "live" })
     });
     pub const SIZE: Of = Of::amounts("SIZE", |row| number(row.it.size));
-    pub const POLLS: Of = Of::amounts("POLLS", |row| number(row.it.counters.get(Polls)));
+    pub const POLLS: Of = Of::amounts("POLLS", |row| count(row.it.counters.known(Polls)));
     pub const EMPTY: Of = Of::amounts("EMPTY", |row| ratio(row, PollsEmpty, Polls, Cell::Share));
     pub const BATCH: Of = Of::amounts("BATCH", |row| ratio(row, Completions, PollsFound, Cell::Amount));
-    pub const COMPLETIONS: Of = Of::amounts("COMPLETIONS", |row| number(row.it.counters.get(Completions)));
-    pub const POLL_RATE: Of = Of::amounts("POLL/s", |row| row.rate(row.it.recent.get(Polls)));
-    pub const COMPLETION_RATE: Of = Of::amounts("COMPL/s", |row| row.rate(row.it.recent.get(Completions)));
-    pub const EVENT_RATE: Of = Of::amounts("EVENT/s", |row| row.rate(row.it.recent.get(Events)));
-    pub const ARMS: Of = Of::amounts("ARMS", |row| number(row.it.counters.get(Arms)));
-    pub const WAITS: Of = Of::amounts("WAITS", |row| number(row.it.counters.get(Waits)));
-    pub const BLOCKED: Of = Of::amounts("BLOCKED", |row| number(row.it.counters.get(WaitsBlocked)));
-    pub const ERRORS: Of = Of::amounts("ERR", |row| number(row.it.counters.get(CompletionErrors)));
-    pub const FLUSHES: Of = Of::amounts("FLUSHED", |row| number(row.it.counters.get(Flushes)));
+    pub const COMPLETIONS: Of = Of::amounts("COMPLETIONS", |row| count(row.it.counters.known(Completions)));
+    pub const UNPOLLED: Of = Of::amounts("UNPOLLED", |row| count(row.it.counters.known(Unpolled)));
+    pub const POLL_RATE: Of = Of::amounts("POLL/s", |row| row.rate(row.it.recent.known(Polls)));
+    pub const COMPLETION_RATE: Of = Of::amounts("COMPL/s", |row| row.rate(row.it.recent.known(Completions)));
+    pub const EVENT_RATE: Of = Of::amounts("EVENT/s", |row| row.rate(row.it.recent.known(Events)));
+    pub const ARMS: Of = Of::amounts("ARMS", |row| count(row.it.counters.known(Arms)));
+    pub const WAITS: Of = Of::amounts("WAITS", |row| count(row.it.counters.known(Waits)));
+    pub const BLOCKED: Of = Of::amounts("BLOCKED", |row| count(row.it.counters.known(WaitsBlocked)));
+    pub const ERRORS: Of = Of::amounts("ERR", |row| count(row.it.counters.known(CompletionErrors)));
+    pub const FLUSHES: Of = Of::amounts("FLUSHED", |row| count(row.it.counters.known(Flushes)));
 
     fn ratio(row: &Row<EvdReport>, part: EvdCounter, whole: EvdCounter, make: fn(f64) -> Cell) -> Cell {
         let both = row.it.counters.get(part).zip(row.it.counters.get(whole).filter(|whole| *whole > 0));

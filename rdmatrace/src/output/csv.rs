@@ -1,13 +1,26 @@
-//! The counters as CSV: a row per object and counter, where an unknown value is empty.
+//! The counters as CSV: a row per object and counter, where a value that is not exact has a column of its own.
 
 use std::io::{self, Write};
 
 use super::{Pattern, readings};
 use crate::human::plain;
-use crate::model::Report;
+use crate::model::{Certainty, Report};
 
-const HEADER: [&str; 11] =
-    ["from_s", "elapsed_s", "host", "pid", "comm", "device", "scope", "number", "id", "counter", "value"];
+const HEADER: [&str; 13] = [
+    "from_s",
+    "elapsed_s",
+    "host",
+    "pid",
+    "comm",
+    "device",
+    "scope",
+    "number",
+    "id",
+    "counter",
+    "value",
+    "at_least",
+    "estimate",
+];
 
 /// Outside text, marked so that a spreadsheet does not take it for a formula.
 fn text(outside: &str) -> String {
@@ -36,7 +49,10 @@ pub fn write(out: &mut impl Write, report: &Report, pattern: &Pattern) -> io::Re
             object.id.0.to_string(),
         ];
         for reading in &object.readings {
-            let end = [text(&reading.name), number(reading.value)];
+            let known = reading.value;
+            let [exact, at_least, estimate] = [Certainty::Exact, Certainty::AtLeast, Certainty::Estimated]
+                .map(|certainty| number(known.best().filter(|_| known.certainty == certainty)));
+            let end = [text(&reading.name), exact, at_least, estimate];
             writer.write_record(start.iter().chain(&end)).map_err(io_error)?;
         }
     }

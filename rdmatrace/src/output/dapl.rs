@@ -27,7 +27,7 @@ pub fn write(out: &mut impl Write, report: &Report, pattern: &Pattern) -> io::Re
                 let metrics = PortMetric::ALL.iter().filter(|metric| selected(metric.definition()));
                 metrics.map(|metric| (metric.definition().dapl, port.gain(*metric))).collect()
             }
-            None => object.readings.iter().map(|reading| (reading.dapl, reading.value)).collect(),
+            None => object.readings.iter().map(|reading| (reading.dapl, reading.value.exact())).collect(),
         };
         for (names, value) in counters {
             let Some(value @ 1..) = value else { continue };

@@ -121,7 +121,7 @@ pub(super) fn write(out: &mut impl Write, report: &Report, fleet: &Fleet) -> io:
     let incomplete = fleet.runs.iter().filter(|run| !run.complete).count();
     writeln!(out, "\nHealth: verbs calls may have been missed in {incomplete} of {runs} runs")?;
     let gaps = &report.health.gaps;
-    for Gap { id, detail } in gaps.iter().take(ROWS_SHOWN) {
+    for Gap { id, detail, .. } in gaps.iter().take(ROWS_SHOWN) {
         writeln!(out, "  - {}", plain(&format!("{id}: {detail}")))?;
     }
     match gaps.len().saturating_sub(ROWS_SHOWN) {

@@ -34,7 +34,10 @@ fn prune(value: &mut Value, selected: &[&str]) {
         Value::Object(fields) => {
             for (key, field) in fields {
                 match field {
-                    Value::Object(counters) if key == "counters" || key.ends_with("totals") => {
+                    Value::Object(counters)
+                        if matches!(key.as_str(), "counters" | "estimates" | "at_least")
+                            || key.ends_with("totals") =>
+                    {
                         counters.retain(|name, _| selected.contains(&name.as_str()));
                     }
                     _ => prune(field, selected),

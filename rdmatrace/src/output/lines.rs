@@ -29,7 +29,7 @@ pub struct Lines {
     relative: bool,
     number: u64,
     /// The counts on the lines before, by object, which `relative` subtracts.
-    printed: HashMap<Id, Vec<Option<u64>>>,
+    printed: HashMap<Id, Vec<u64>>,
     /// The exited processes that have had their last line.
     ended: HashSet<Id>,
     /// How grave, and from when, the finding was that was last told of each kind on each object.
@@ -38,7 +38,7 @@ pub struct Lines {
     is_cost_told: bool,
 }
 
-type Counts = Vec<(&'static str, Option<u64>)>;
+type Counts = Vec<(&'static str, Known)>;
 
 fn wire<'a>(ports: impl Iterator<Item = &'a PortReport>) -> Counts {
     let ports: Vec<&PortReport> = ports.collect();
@@ -46,11 +46,7 @@ fn wire<'a>(ports: impl Iterator<Item = &'a PortReport>) -> Counts {
         let gains = ports.iter().map(|it| metrics.iter().find_map(|metric| it.port.gain(*metric)));
         gains.reduce(|sum, more| Some(sum?.saturating_add(more?)))?
     };
-    WIRE.map(|(name, metrics)| (name, sum(metrics))).into()
-}
-
-fn exact(value: Option<u64>) -> String {
-    or_dash(value, |value| value.to_string())
+    WIRE.map(|(name, metrics)| (name, sum(metrics).into())).into()
 }
 
 impl Lines {
@@ -87,35 +83,37 @@ impl Lines {
             report.until_s()
         );
         let seconds = if number.is_some() { report.recent_s } else { report.elapsed_s };
-        let bandwidth = |recent: Option<u64>, whole: Option<u64>| {
-            let bytes = if number.is_some() { recent } else { whole }.filter(|_| seconds > 0.0);
-            or_dash(bytes, |bytes| human::bandwidth(bytes as f64 / seconds).replace(' ', ""))
+        let bandwidth = |recent: Known, whole: Known| {
+            let bytes = if number.is_some() { recent } else { whole };
+            human::marked(if seconds > 0.0 { bytes } else { Known::UNKNOWN }, |bytes| {
+                human::bandwidth(bytes as f64 / seconds).replace(' ', "")
+            })
         };
         for (process, ia) in report.ias() {
             if self.ended.contains(&process.id) {
                 continue;
             }
             write!(out, "{start} {} {}", process_name(process), plain(&ia.device))?;
-            write!(out, " qps={}", exact(ia.counters.get(IaCounter::QpLive)))?;
+            write!(out, " qps={}", human::whole(ia.counters.known(IaCounter::QpLive)))?;
             let mut counts = Counts::new();
-            if report.engine.sees_calls() {
+            if report.engine.reads_queues() {
                 let tx = bandwidth(ia.recent_totals.tx_bytes(), ia.totals.tx_bytes());
                 let rx = bandwidth(ia.recent_totals.rx_bytes(), ia.totals.rx_bytes());
                 write!(out, " tx={tx} rx={rx}")?;
                 counts.extend([
                     ("posts", ia.totals.posts()),
                     ("tx_bytes", ia.totals.tx_bytes()),
-                    ("recvs", ia.totals.get(EpCounter::RecvCompletions)),
+                    ("recvs", ia.totals.known(EpCounter::RecvCompletions)),
                     ("rx_bytes", ia.totals.rx_bytes()),
-                    ("errors", ia.evd_totals.get(EvdCounter::CompletionErrors)),
+                    ("errors", ia.evd_totals.known(EvdCounter::CompletionErrors)),
                 ]);
             }
-            counts.extend([("tx_pkts", ia.packets.tx), ("rx_pkts", ia.packets.rx)]);
+            counts.extend([("tx_pkts", ia.packets.sent()), ("rx_pkts", ia.packets.received())]);
             let own = counts.len();
             counts.extend(wire(report.ports_of(ia)));
             let fields = self.fields(ia.id, counts);
             write!(out, "{}", fields[..own].concat())?;
-            if report.engine.sees_calls() {
+            if report.engine.reads_queues() {
                 write_levels(out, ia)?;
             }
             if let Some(wire) = Some(fields[own..].concat()).filter(|wire| !wire.is_empty()) {
@@ -131,10 +129,12 @@ impl Lines {
         let named = || report.processes.iter().filter(|process| process.named);
         if report.is_of_host() {
             for it in &report.ports {
-                let tx = bandwidth(it.recent.tx_bytes, it.port.tx_bytes);
-                let rx = bandwidth(it.recent.rx_bytes, it.port.rx_bytes);
-                let mut counts = vec![("tx_bytes", it.port.tx_bytes), ("rx_bytes", it.port.rx_bytes)];
-                counts.extend(["tx_pkts", "rx_pkts"].into_iter().zip(port::packets(&it.port)));
+                let tx = bandwidth(it.recent.tx_bytes.into(), it.port.tx_bytes.into());
+                let rx = bandwidth(it.recent.rx_bytes.into(), it.port.rx_bytes.into());
+                let mut counts =
+                    vec![("tx_bytes", it.port.tx_bytes.into()), ("rx_bytes", it.port.rx_bytes.into())];
+                counts
+                    .extend(["tx_pkts", "rx_pkts"].into_iter().zip(port::packets(&it.port).map(Known::from)));
                 counts.extend(wire([it].into_iter()));
                 let (state, fields) =
                     (or_dash(it.port.state.as_deref(), plain), self.fields(it.port.id, counts));
@@ -160,12 +160,17 @@ impl Lines {
 
     /// The counts of the object `id`, each as a space, its name and its value. Those that the driver lacks are empty.
     fn fields(&mut self, id: Id, counts: Counts) -> Vec<String> {
-        let values = counts.iter().map(|(_, value)| *value).collect();
+        let values = counts.iter().map(|(_, known)| known.value).collect();
         let before = self.relative.then(|| self.printed.insert(id, values)).flatten().unwrap_or_default();
         let is_optional = |name: &str| name.ends_with("_pkts") || WIRE.iter().any(|(wire, _)| *wire == name);
-        let field = |(index, (name, value))| match gained(value, before.get(index).copied().flatten()) {
-            None if is_optional(name) => String::new(),
-            value => format!(" {name}={}", exact(value)),
+        let field = |(index, (name, known)): (usize, (&str, Known))| {
+            let gained =
+                Known { value: known.value.saturating_sub(before.get(index).copied().unwrap_or(0)), ..known };
+            if known == Known::UNKNOWN && is_optional(name) {
+                String::new()
+            } else {
+                format!(" {name}={}", human::whole(gained))
+            }
         };
         counts.into_iter().enumerate().map(field).collect()
     }
@@ -193,7 +198,7 @@ impl Lines {
         if let Some(more @ 1..) = new.len().checked_sub(FINDINGS_PER_INTERVAL) {
             writeln!(out, "! ... and {more} more findings")?;
         }
-        for Gap { id, detail } in &report.health.gaps {
+        for Gap { id, detail, .. } in &report.health.gaps {
             if self.gaps_told.insert(id.clone()) {
                 writeln!(out, "# not seen, {}: {}", plain(id), plain(detail))?;
             }
@@ -210,7 +215,7 @@ impl Lines {
 
 fn write_levels(out: &mut impl Write, ia: &IaReport) -> io::Result<()> {
     let range = |range: Option<(u64, u64)>, high_water| {
-        let high_water = exact(ia.totals.get(high_water));
+        let high_water = human::whole(ia.totals.known(high_water));
         match range {
             None if high_water == human::UNKNOWN => high_water,
             _ => {
@@ -222,7 +227,7 @@ fn write_levels(out: &mut impl Write, ia: &IaReport) -> io::Result<()> {
     write!(
         out,
         " pending={} window={} rq={} recv_check={} sum_check={}",
-        exact(ia.totals.get(EpCounter::SendWindow)),
+        human::whole(ia.totals.known(EpCounter::SendWindow)),
         range(ia.send_windows, EpCounter::SendWindowMax),
         range(ia.recv_depths, EpCounter::RecvDepthMax),
         verdict(ia.checks.receives),

@@ -104,15 +104,16 @@ impl<'a, W: Write> Trace<'a, W> {
         use rdmatrace_common::catalogue::Class;
         for (counter, value) in gained.iter() {
             let row = counter.definition();
-            match value.filter(|_| self.pattern.selects(row.name, row.dapl)) {
-                Some(gain) if row.class == Class::Counter => {
-                    self.rate(state, group, prefix, row.name, gain)?
-                }
+            let name = format!("{}{}", row.name, value.certainty.suffix());
+            if value.exact().is_none() {
+                self.lose(state, group, &format!("{prefix} {}", row.name))?;
+            }
+            match value.best().filter(|_| self.pattern.selects(row.name, row.dapl)) {
+                Some(gain) if row.class == Class::Counter => self.rate(state, group, prefix, &name, gain)?,
                 Some(level) if row.class == Class::Level => {
-                    self.set(state, group, format!("{prefix} {}", row.name), level as f64)?;
+                    self.set(state, group, format!("{prefix} {name}"), level as f64)?;
                 }
-                None => self.lose(state, group, &format!("{prefix} {}", row.name))?,
-                Some(_) => {}
+                _ => {}
             }
         }
         Ok(())
@@ -166,7 +167,13 @@ impl<'a, W: Write> Trace<'a, W> {
             for (name, per_s) in [("packets_tx", now.packets.tx_per_s), ("packets_rx", now.packets.rx_per_s)]
             {
                 if let Some(per_s) = per_s.filter(|_| self.pattern.selects(name, &[])) {
-                    self.set(state, group, format!("{} {name}/s", ia.device), per_s as f64)?;
+                    let known = Known::exactly(per_s).whole_if(!now.packets.may_have_wrapped);
+                    self.set(
+                        state,
+                        group,
+                        format!("{} {name}{}/s", ia.device, known.certainty.suffix()),
+                        per_s as f64,
+                    )?;
                 }
             }
         }
@@ -176,7 +183,7 @@ impl<'a, W: Write> Trace<'a, W> {
 
     fn draw_qps(&mut self, state: &State, frame: &Frame) -> io::Result<()> {
         let State { world, previous, .. } = state;
-        let moves = |it: &EpActivity| it.counters.tx_bytes() > Some(0) || it.counters.rx_bytes() > Some(0);
+        let moves = |it: &EpActivity| (it.counters.tx_bytes() + it.counters.rx_bytes()).value > 0;
         for activity in frame.activity.iter().filter(|activity| moves(activity)) {
             if self.run.qps.len() < QPS_TRACKED {
                 self.run.qps.insert(activity.id);
@@ -195,8 +202,8 @@ impl<'a, W: Write> Trace<'a, W> {
             let (group, prefix) =
                 (self.group(state, Some(id))?, format!("{} QP {} (id {})", ia.device, ep.qp_num, id.0));
             for (name, gain) in [("tx_bytes", gained.tx_bytes()), ("rx_bytes", gained.rx_bytes())] {
-                if let Some(gain) = gain.filter(|_| self.pattern.selects(name, &[])) {
-                    self.rate(state, group, &prefix, name, gain)?;
+                if let Some(value) = gain.best().filter(|_| self.pattern.selects(name, &[])) {
+                    self.rate(state, group, &prefix, &format!("{name}{}", gain.certainty.suffix()), value)?;
                 }
             }
         }

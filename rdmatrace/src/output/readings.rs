@@ -9,7 +9,7 @@ use crate::model::*;
 pub struct Reading<'a> {
     pub name: Cow<'a, str>,
     pub dapl: &'static [&'static str],
-    pub value: Option<u64>,
+    pub value: Known,
 }
 
 /// One object with its selected counters.
@@ -44,15 +44,18 @@ fn catalogued<'a, C: Counter, const N: usize>(values: &Values<C, N>) -> Vec<Read
 fn of_ep<'a>(ep: &EpReport) -> Vec<Reading<'a>> {
     let mut readings = catalogued(&ep.counters);
     let mut add = |name, value| readings.push(Reading { name, dapl: &[], value });
-    add("packets_tx".into(), ep.packets.tx);
-    add("packets_rx".into(), ep.packets.rx);
+    add("packets_tx".into(), ep.packets.sent());
+    add("packets_rx".into(), ep.packets.received());
+    if let Some(mean_ns) = ep.inexact.estimates.get(MEAN_LATENCY) {
+        add(MEAN_LATENCY.into(), Known::about(*mean_ns));
+    }
     for (kind, name) in Timed::ALL {
         let Some(times) = ep.latency.as_ref().and_then(|kinds| kinds.get(&kind)) else { continue };
         let LatencyReport { count, min_ns, mean_ns, p50_ns, p99_ns, max_ns, total_ns, .. } = *times;
         let parts = ["count", "min_ns", "mean_ns", "p50_ns", "p99_ns", "max_ns", "total_ns"];
         for (part, value) in parts.into_iter().zip([count, min_ns, mean_ns, p50_ns, p99_ns, max_ns, total_ns])
         {
-            add(format!("latency_{name}_{part}").into(), Some(value));
+            add(format!("latency_{name}_{part}").into(), Known::exactly(value));
         }
     }
     readings
@@ -79,8 +82,11 @@ fn of_port(PortReport { host, port, .. }: &PortReport) -> Object<'_> {
     let bytes = [("tx_bytes", port.tx_bytes), ("rx_bytes", port.rx_bytes)];
     let bytes = bytes.into_iter().filter(|(name, _)| !port.counters.contains_key(*name));
     let files = port.counters.iter().map(|(file, counter)| (file.as_str(), counter.delta));
-    let readings =
-        bytes.chain(files).map(|(name, value)| Reading { name: name.into(), dapl: port_dapl(name), value });
+    let readings = bytes.chain(files).map(|(name, value)| Reading {
+        name: name.into(),
+        dapl: port_dapl(name),
+        value: value.into(),
+    });
     Object {
         process: None,
         port: Some(port),

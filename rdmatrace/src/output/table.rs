@@ -5,7 +5,7 @@ use std::fmt;
 use std::io::{self, Write};
 
 use crate::human::{self, UNKNOWN};
-use crate::model::{IaReport, ProcessReport, Report};
+use crate::model::{Certainty, IaReport, Known, ProcessReport, Report};
 
 /// One value of a table. It knows how it is written and how it sorts.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,12 +30,23 @@ pub enum Cell {
     Share(f64),
     /// A level and its limit.
     Level(u64, Option<u64>),
+    /// A number that is not exact.
+    Inexact(Certainty, Box<Self>),
 }
 
 impl Cell {
     /// The cell that `make` gives for `value`, if that is known.
     pub fn of<T>(value: Option<T>, make: impl FnOnce(T) -> Self) -> Self {
         value.map_or(Self::Unknown, make)
+    }
+
+    /// The cell that `make` gives for the number of `known`, with how well that is known.
+    pub fn known(known: impl Into<Known>, make: impl FnOnce(u64) -> Self) -> Self {
+        let known = known.into();
+        match Self::of(known.best(), make) {
+            cell if cell == Self::Unknown || known.certainty == Certainty::Exact => cell,
+            cell => Self::Inexact(known.certainty, Box::new(cell)),
+        }
     }
 
     /// A cell of text.
@@ -47,6 +58,7 @@ impl Cell {
     pub fn magnitude(&self) -> Option<f64> {
         match *self {
             Self::Unknown | Self::Text(_) => None,
+            Self::Inexact(_, ref cell) => cell.magnitude(),
             Self::Number(value)
             | Self::Bytes(value)
             | Self::Moment(value)
@@ -71,6 +83,7 @@ impl fmt::Display for Cell {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.pad(&match *self {
             Self::Unknown => UNKNOWN.to_owned(),
+            Self::Inexact(certainty, ref cell) => format!("{}{cell}", human::mark(certainty)),
             Self::Text(ref text) => human::plain(text),
             Self::Number(value) | Self::Level(value, None) => value.to_string(),
             Self::Amount(value) => human::count(value),
@@ -95,13 +108,18 @@ pub struct Row<'a, T> {
 
 impl<T> Row<'_, T> {
     /// A gain over the last interval, as a number per second.
-    pub fn rate(&self, recent: Option<u64>) -> Cell {
-        Cell::of(self.report.rate(recent), Cell::Amount)
+    pub fn rate(&self, recent: impl Into<Known>) -> Cell {
+        self.per_second(recent, Cell::Amount)
     }
 
     /// The bytes of the last interval, as a bandwidth.
-    pub fn bandwidth(&self, recent_bytes: Option<u64>) -> Cell {
-        Cell::of(self.report.rate(recent_bytes), Cell::Bandwidth)
+    pub fn bandwidth(&self, recent_bytes: impl Into<Known>) -> Cell {
+        self.per_second(recent_bytes, Cell::Bandwidth)
+    }
+
+    /// The cell that `make` gives for the rate of a gain over the last interval.
+    pub fn per_second(&self, recent: impl Into<Known>, make: fn(f64) -> Cell) -> Cell {
+        Cell::known(recent, |gain| Cell::of(self.report.rate(Some(gain)), make))
     }
 }
 

@@ -22,7 +22,8 @@ fn troubled() -> Report {
     fixture.lose_peer(1);
     fixture.port_counter("packet_seq_err", Some(3), Reading::Ok);
     fixture.port_counter("symbol_error", None, Reading::Saturated);
-    fixture.world.health.miss("late", "The process had been running before tracing began.");
+    fixture.world.health.complete = false;
+    fixture.world.health.note(GapKind::HookedLate, "The process had been running before tracing began.");
     fixture.tick()
 }
 

@@ -11,7 +11,7 @@ use crate::human::{self, fill, or_dash, plain, wrap};
 use crate::model::*;
 
 /// What to do when tracing costs much.
-pub const CHEAPER_ENGINES: &str = "--engine inline costs far less, and --engine passive nothing";
+pub const CHEAPER_ENGINES: &str = "--engine queues and --engine inline cost far less";
 
 const WIDTH: usize = 80;
 /// The most rows in a table of EPs or EVDs.
@@ -36,6 +36,7 @@ const EP_COLUMNS: &[Column<EpReport>] = &[
     ep::WINDOW_MAX,
     ep::P50,
     ep::P99,
+    ep::MEAN,
     ep::ERRORS,
 ];
 const EVD_COLUMNS: &[Column<EvdReport>] = &[
@@ -46,6 +47,7 @@ const EVD_COLUMNS: &[Column<EvdReport>] = &[
     evd::POLLS,
     evd::EMPTY,
     evd::COMPLETIONS,
+    evd::UNPOLLED,
     evd::ARMS,
     evd::WAITS,
     evd::BLOCKED,
@@ -75,6 +77,7 @@ pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
         let errors = it.counters.get(EpCounter::CompletionErrors);
         (severities.get(&it.ep.id), errors.unwrap_or(0), ep::load(&it.counters, &it.packets))
     })?;
+    write_open_requests(out, report)?;
     write_ranked(out, "EVD (completion queues)", EVD_COLUMNS, table::rows(report, |ia| &ia.evds), |it| {
         (severities.get(&it.id), it.counters.get(EvdCounter::Completions))
     })?;
@@ -114,10 +117,9 @@ fn labelled(out: &mut impl Write, label: &str, lines: Vec<String>) -> io::Result
     lines.iter().try_for_each(|line| writeln!(out, "  {}{line}", labels.next().unwrap_or(&blank)))
 }
 
-fn moved<'a>(values: impl Iterator<Item = (&'a str, Option<u64>)>) -> Vec<String> {
-    values
-        .filter_map(|(name, value)| Some(format!("{}={}", plain(name), value.filter(|value| *value > 0)?)))
-        .collect()
+fn moved<'a>(values: impl Iterator<Item = (&'a str, Known)>) -> Vec<String> {
+    let moved = values.filter(|(_, known)| known.value > 0);
+    moved.map(|(name, known)| format!("{}={}", plain(name), human::whole(known))).collect()
 }
 
 /// The versions that whoever reads a ticket asks for first.
@@ -195,7 +197,7 @@ pub(super) fn write_finding_list(out: &mut impl Write, report: &Report) -> io::R
 fn write_ia(out: &mut impl Write, process: &ProcessReport, ia: &IaReport) -> io::Result<()> {
     fn list<C: Counter, const N: usize>(values: &Values<C, N>) -> Vec<String> {
         let mut moved = moved(values.iter().map(|(counter, value)| (counter.definition().name, value)));
-        match values.iter().filter(|(_, value)| value.is_none()).count() {
+        match values.iter().filter(|(_, known)| *known == Known::UNKNOWN).count() {
             0 => {}
             unknown if unknown == N => moved.push("not visible".to_owned()),
             unknown => moved.push(format!("({unknown} not visible)")),
@@ -232,6 +234,28 @@ fn write_ranked<'a, T: 'a, K: Ord>(
     table::write(out, columns, &rows)
 }
 
+fn write_open_requests(out: &mut impl Write, report: &Report) -> io::Result<()> {
+    let waits = |row: &Row<EpReport>| {
+        row.it.waiting.is_some() && !row.it.open_requests.is_empty() && !ep::is_gone(row)
+    };
+    let rows: Vec<Row<EpReport>> = table::rows(report, |ia| &ia.eps).filter(waits).collect();
+    match rows.len() {
+        0 => return Ok(()),
+        1..=ROWS_SHOWN => writeln!(out, "\nOpen requests, oldest first")?,
+        all => writeln!(
+            out,
+            "\nOpen requests of {ROWS_SHOWN} QPs of {all}, oldest first; --format json lists all"
+        )?,
+    }
+    for Row { owner, it, .. } in rows.iter().take(ROWS_SHOWN) {
+        let process = or_dash(*owner, |(process, _)| process_name(process));
+        let window = human::whole(it.counters.known(EpCounter::SendWindow));
+        writeln!(out, "  {process} QP {}, with {window} open", it.ep.qp_num)?;
+        labelled(out, "  ", it.open_requests.iter().map(ep::request).collect())?;
+    }
+    Ok(())
+}
+
 fn write_ports(out: &mut impl Write, report: &Report) -> io::Result<()> {
     if report.ports.is_empty() {
         return Ok(());
@@ -239,7 +263,8 @@ fn write_ports(out: &mut impl Write, report: &Report) -> io::Result<()> {
     writeln!(out, "\nPorts (all their users)")?;
     table::write(out, PORT_COLUMNS, &table::ownerless(report, &report.ports).collect::<Vec<_>>())?;
     for PortReport { port, .. } in &report.ports {
-        let mut values = moved(port.counters.iter().map(|(name, counter)| (name.as_str(), counter.delta)));
+        let mut values =
+            moved(port.counters.iter().map(|(name, counter)| (name.as_str(), counter.delta.into())));
         let saturated = port.counters.iter().filter(|(_, counter)| counter.state == Reading::Saturated);
         values.extend(saturated.map(|(name, _)| format!("{}=saturated", plain(name))));
         let label = format!("{} gained: ", port::name(port));
@@ -264,6 +289,7 @@ fn write_events(out: &mut impl Write, report: &Report) -> io::Result<()> {
 /// Whether every verbs call was seen, in words.
 pub fn completeness(report: &Report) -> &'static str {
     match (report.engine.sees_calls(), report.health.complete) {
+        (false, _) if report.engine.reads_queues() => "the queues were read, and no verbs call is seen",
         (false, _) => "the passive engine sees no verbs calls",
         (_, true) => "no verbs call was missed",
         (_, false) => "INCOMPLETE, verbs calls may have been missed",

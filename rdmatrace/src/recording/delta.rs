@@ -9,7 +9,9 @@ use std::sync::Arc;
 use rdmatrace_common::catalogue::Class;
 
 use super::buckets;
-use crate::model::{Counter, EpActivity, EpCounter, Evd, EvdCounter, Histogram, Id, Latency, Table, Timed};
+use crate::model::{
+    Counter, EpActivity, EpCounter, Evd, EvdCounter, Histogram, Id, Known, Latency, Table, Timed, Values,
+};
 
 /// Columns of numbers by name, all as long as the one named `id`. A column in which nothing changed is left out.
 pub type Numbers = BTreeMap<String, Vec<Option<u64>>>;
@@ -92,11 +94,19 @@ impl Busy for Evd {
     }
 
     fn get(&self, counter: EvdCounter) -> Option<u64> {
-        self.counters.get(counter)
+        self.counters.known(counter).best()
     }
 
     fn set(&mut self, counter: EvdCounter, value: Option<u64>) {
-        self.counters.set(counter, value);
+        set_number(&mut self.counters, counter, value);
+    }
+}
+
+/// Gives `counter` another number, which is as well known as the one before, or exact if there was none.
+fn set_number<C: Counter, const N: usize>(values: &mut Values<C, N>, counter: C, number: Option<u64>) {
+    match (values.known(counter), number) {
+        (before, Some(value)) if before != Known::UNKNOWN => values.set(counter, Known { value, ..before }),
+        _ => values.set(counter, number),
     }
 }
 
@@ -115,6 +125,7 @@ pub enum EpNumber {
     RateTx,
     RateRx,
     Oldest,
+    Queued,
     Total(Timed),
     Min(Timed),
     Max(Timed),
@@ -135,6 +146,7 @@ impl Busy for EpActivity {
             ("packets_tx_per_s".to_owned(), EpNumber::RateTx, Cell::Level),
             ("packets_rx_per_s".to_owned(), EpNumber::RateRx, Cell::Level),
             ("oldest_age_ns".to_owned(), EpNumber::Oldest, Cell::Age),
+            ("queued_ns".to_owned(), EpNumber::Queued, Cell::Rise),
         ];
         let timing = Timed::ALL.into_iter().flat_map(|(kind, name)| {
             [
@@ -151,7 +163,8 @@ impl Busy for EpActivity {
     fn get(&self, number: EpNumber) -> Option<u64> {
         let latency = |kind| self.latency.as_ref()?.get(&kind);
         match number {
-            EpNumber::Counter(counter) => self.counters.get(counter),
+            EpNumber::Counter(counter) => self.counters.known(counter).best(),
+            EpNumber::Queued => self.queued_ns,
             EpNumber::PacketsTx => self.packets?.tx,
             EpNumber::PacketsRx => self.packets?.rx,
             EpNumber::RateTx => self.packets?.tx_per_s,
@@ -167,7 +180,8 @@ impl Busy for EpActivity {
     #[inline]
     fn set(&mut self, number: EpNumber, value: Option<u64>) {
         let (kind, field): (Timed, fn(&mut Latency) -> &mut u64) = match number {
-            EpNumber::Counter(counter) => return self.counters.set(counter, value),
+            EpNumber::Counter(counter) => return set_number(&mut self.counters, counter, value),
+            EpNumber::Queued => return self.queued_ns = value,
             EpNumber::PacketsTx => return self.packets.iter_mut().for_each(|packets| packets.tx = value),
             EpNumber::PacketsRx => return self.packets.iter_mut().for_each(|packets| packets.rx = value),
             EpNumber::RateTx => return self.packets.iter_mut().for_each(|packets| packets.tx_per_s = value),

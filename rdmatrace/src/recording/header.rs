@@ -10,14 +10,14 @@ use serde::{Deserialize, Serialize};
 use crate::model::*;
 
 const FORMAT: &str = "rdmatrace-recording";
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 
 /// The first line of each file.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Header {
     #[schemars(extend("const" = FORMAT))]
     format: String,
-    #[schemars(extend("const" = VERSION))]
+    #[schemars(range(min = 1, max = VERSION))]
     version: u64,
     #[serde(flatten)]
     pub origin: Origin,
@@ -73,7 +73,7 @@ impl Header {
         let value: serde_json::Value = serde_json::from_slice(line).unwrap_or_default();
         match (value["format"].as_str(), value["version"].as_u64()) {
             (Some(FORMAT), Some(version)) if version > VERSION => bail!(
-                "has format version {version}, and this rdmatrace reads version {VERSION}; use a newer rdmatrace"
+                "has format version {version}, and this rdmatrace reads up to version {VERSION}; use a newer rdmatrace"
             ),
             (Some(FORMAT), _) => serde_json::from_value(value).context("has a damaged header"),
             _ => bail!(

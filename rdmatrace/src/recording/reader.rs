@@ -14,6 +14,7 @@ use super::header::{Header, Unlisted};
 use super::line::{self, Line};
 use super::text::{Place, Text};
 use super::{LONGEST_LINE, LONGEST_STRETCH};
+use crate::model::GapKind;
 use crate::model::{Frame, Gap, Health, Origin, World};
 
 const LONGEST_HEADER: u64 = 1 << 20;
@@ -105,7 +106,7 @@ pub fn open(paths: &[PathBuf]) -> Result<Vec<Reader>> {
         let run =
             runs.first_mut().with_context(|| format!("{path:?} is empty, and so no rdmatrace recording"))?;
         let detail = format!("{} of the files given held nothing, the first being {path:?}", empty.len());
-        run.at.notes.note("recording-empty", detail);
+        run.at.notes.note(GapKind::RecordingEmpty, detail);
     }
     Ok(runs)
 }
@@ -204,7 +205,7 @@ impl Reader {
                  ran out of space, or a later file was not given",
                 seconds(self.at.world.time_ns)
             );
-            self.at.notes.note("recording-unfinished", detail);
+            self.at.notes.note(GapKind::RecordingUnfinished, detail);
         }
         Ok(None)
     }
@@ -213,7 +214,7 @@ impl Reader {
         self.at.damaged += 1;
         let (path, line, count) = (&self.parts[self.at.part].path, self.at.lines + 1, self.at.damaged);
         let detail = format!("line {line} of {path:?} cannot be read ({why:.200}); lines like that: {count}");
-        self.at.notes.note("recording-damaged", detail);
+        self.at.notes.note(GapKind::RecordingDamaged, detail);
     }
 
     /// The frame on the line just read, if it has one that can be used.
@@ -253,8 +254,8 @@ impl Reader {
         }
         if seq != at.seq.map_or(0, |latest| latest + 1) || (at.seq.is_none() && !line.frame.key) {
             let (id, from) = match at.seq {
-                Some(_) => ("recording-gap", seconds(at.world.time_ns)),
-                None => ("recording-begins-late", "the start".to_owned()),
+                Some(_) => (GapKind::RecordingGap, seconds(at.world.time_ns)),
+                None => (GapKind::RecordingBeginsLate, "the start".to_owned()),
             };
             let detail = format!(
                 "the frames from {from} to {} are missing, and with them their events and findings; \

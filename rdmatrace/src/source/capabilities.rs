@@ -1,6 +1,8 @@
 //! The capabilities that stand in for root.
 
-use procfs::process::Process;
+use procfs::process::Status;
+
+use super::process::memory::proc_file;
 
 /// A capability's name, and the bits of every capability that grants what it does.
 pub type Capability = (&'static str, u64);
@@ -16,6 +18,6 @@ pub const DAC_READ_SEARCH: Capability = ("CAP_DAC_READ_SEARCH", 1 << 2 | DAC_OVE
 
 /// The names of those of `needed` that this process does not have.
 pub fn lacking(needed: &[Capability]) -> Vec<&'static str> {
-    let held = Process::myself().and_then(|process| process.status()).map_or(0, |status| status.capeff);
+    let held = proc_file::<Status>(std::process::id(), "status").map_or(0, |status| status.capeff);
     needed.iter().filter(|(_, bits)| held & bits == 0).map(|(name, _)| *name).collect()
 }

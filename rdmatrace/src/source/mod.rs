@@ -4,6 +4,7 @@ mod arch;
 pub mod bpf;
 pub mod btf;
 mod capabilities;
+mod clock;
 mod control;
 mod datapath;
 pub mod descriptor;
@@ -11,11 +12,13 @@ pub mod draft;
 mod embedded;
 pub mod kernel;
 pub mod launch;
+mod merge;
 pub mod netlink;
 pub mod paced;
 pub mod ports;
 mod process;
 pub mod process_env;
+mod queues;
 pub mod sampler;
 mod session;
 mod slots;
@@ -23,12 +26,3 @@ pub mod sysfs;
 pub mod targets;
 pub mod tracer;
 mod uprobes;
-
-use draft::Draft;
-use targets::Targets;
-
-/// Something that is read once per frame. One that cannot run says why in the draft's health, and the rest go on.
-pub trait Source: Send {
-    /// Writes what it knows into `draft`. It must not wait for anything slow, except on the `last` frame.
-    fn sample(&mut self, draft: &mut Draft, targets: &mut Targets, last: bool);
-}

@@ -6,7 +6,7 @@ use std::{io, iter, thread};
 
 use nix::time::ClockId;
 
-use super::draft::monotonic_ns;
+use super::clock::monotonic_ns;
 
 /// A job rests this many times as long as it took, so that a card's firmware is ours about 3% of the time.
 const REST_PER_BUSY: u32 = 32;
@@ -18,6 +18,11 @@ const READINGS_PER_INTERVAL: u32 = 16;
 const PATIENCE: Duration = Duration::from_secs(10);
 /// Readings that are older than this, and than two intervals, are worth a word.
 const STALE: Duration = Duration::from_secs(5);
+
+/// The processor time that this thread has taken.
+pub fn cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from)
+}
 
 /// How long a recurring job must rest to stay cheap.
 #[derive(Debug)]
@@ -37,10 +42,9 @@ impl Pace {
 
     /// Runs the job once, and notes what it cost.
     pub fn run<T>(&mut self, job: impl FnOnce() -> T) -> T {
-        let cpu = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from);
-        let (begun, cpu_before) = (Instant::now(), cpu());
+        let (begun, cpu_before) = (Instant::now(), cpu_time());
         let value = job();
-        self.note(begun.elapsed(), cpu().saturating_sub(cpu_before));
+        self.note(begun.elapsed(), cpu_time().saturating_sub(cpu_before));
         value
     }
 
@@ -66,6 +70,13 @@ pub struct Taken<T> {
     pub begun_ns: u64,
     pub ended_ns: u64,
     pub value: T,
+}
+
+/// What a [`Paced`] has read since it was last asked, oldest first.
+pub struct Readings<T> {
+    pub taken: Vec<Taken<T>>,
+    /// Whether the latest reading is so old that the user should be told.
+    pub is_stale: bool,
 }
 
 /// A thread that takes readings until it has taken the last or this is dropped.
@@ -107,18 +118,14 @@ impl<T: Send + 'static> Paced<T> {
     }
 
     /// The readings since the call before, oldest first. If `last`, they end with one that is taken now.
-    pub fn take(&mut self, last: bool) -> Vec<Taken<T>> {
+    pub fn take(&mut self, last: bool) -> Readings<T> {
         let mut taken: Vec<_> = self.first.take().into_iter().chain(self.readings.try_iter()).collect();
         if last && self.finish.send(()).is_ok() {
             taken.extend(iter::from_fn(|| self.readings.recv_timeout(PATIENCE).ok()));
         }
         self.latest_ns = taken.last().map_or(self.latest_ns, |latest| latest.ended_ns);
-        taken
-    }
-
-    /// Whether the latest reading is so old that the user should be told.
-    pub fn is_stale(&self) -> bool {
-        Duration::from_nanos(monotonic_ns().saturating_sub(self.latest_ns)) > STALE.max(2 * self.interval)
+        let age = Duration::from_nanos(monotonic_ns().saturating_sub(self.latest_ns));
+        Readings { taken, is_stale: age > STALE.max(2 * self.interval) }
     }
 }
 
@@ -181,11 +188,11 @@ mod tests {
             last
         };
         let mut paced = Paced::start("test", SECOND / 100, Duration::ZERO, read).unwrap();
-        assert_eq!(paced.take(false).len(), 1);
-        assert!(paced.take(false).is_empty());
+        assert_eq!(paced.take(false).taken.len(), 1);
+        assert!(paced.take(false).taken.is_empty());
         release.send(()).unwrap();
         let asked_ns = monotonic_ns();
-        let last = paced.take(true).pop().unwrap();
+        let last = paced.take(true).taken.pop().unwrap();
         assert!(last.value && last.begun_ns >= asked_ns);
     }
 }

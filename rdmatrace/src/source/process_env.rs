@@ -1,10 +1,12 @@
 //! What a process can reach and how much it may take, as /proc shows it.
 
 use std::fs;
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use procfs::process::{LimitValue, MMapPath};
+use procfs::FromRead;
+use procfs::process::{LimitValue, MMapPath, MemoryMaps, Status};
 
 use super::sysfs::{self, DEVICES, entries};
 use crate::model::{ProcessEnv, is_active_state};
@@ -15,9 +17,16 @@ const CAP_IPC_LOCK: u32 = 14;
 /// The inode of the host's user namespace.
 const HOST_USER_NS: u64 = 0xefff_fffd;
 
+/// What the file `name` of `process` says. A name in it may be any bytes.
+pub fn file<T: FromRead>(process: &procfs::process::Process, name: &str) -> Option<T> {
+    let mut bytes = Vec::new();
+    process.open_relative(name).ok()?.read_to_end(&mut bytes).ok()?;
+    T::from_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
+}
+
 /// The surroundings of `process`, if it is alive and we may look.
 pub fn read(process: &procfs::process::Process) -> Option<ProcessEnv> {
-    let mut libraries: Vec<String> = (process.maps().ok()?.into_iter())
+    let mut libraries: Vec<String> = (file::<MemoryMaps>(process, "maps")?.into_iter())
         .filter_map(|map| match map.pathname {
             MMapPath::Path(path) => Some(path.file_name()?.to_string_lossy().into_owned()),
             _ => None,
@@ -34,7 +43,7 @@ pub fn read(process: &procfs::process::Process) -> Option<ProcessEnv> {
     // The kernel honours the capability only in the host's user namespace, and not in a rootless container's.
     let is_hosts =
         fs::metadata(folder.join("ns/user")).map_or(true, |namespace| namespace.ino() == HOST_USER_NS);
-    let may_pin_freely = is_hosts && process.status().ok()?.capeff >> CAP_IPC_LOCK & 1 == 1;
+    let may_pin_freely = is_hosts && file::<Status>(process, "status")?.capeff >> CAP_IPC_LOCK & 1 == 1;
     Some(ProcessEnv {
         verbs_library: libraries.iter().find(|name| name.starts_with("libibverbs")).cloned(),
         device_nodes: entries(&folder.join("root/dev/infiniband"))

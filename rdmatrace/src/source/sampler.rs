@@ -24,11 +24,21 @@ pub enum Target {
     Command(launch::Command),
 }
 
+/// Whether counting waits for a long search for the queues.
+#[derive(Clone, Copy, Debug)]
+pub enum Search {
+    /// It does, after a call of this function, which tells the user.
+    Awaited(fn()),
+    /// It goes on meanwhile, and health says so.
+    Meanwhile,
+}
+
 /// What to watch, and how.
 #[derive(Debug)]
 pub struct Plan {
     pub target: Target,
     pub engine: Engine,
+    pub search: Search,
     pub interval: Duration,
     pub duration: Option<Duration>,
     /// What stands in for /sys.

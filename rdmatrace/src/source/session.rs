@@ -7,27 +7,31 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{self, Instant, MissedTickBehavior};
 
-use super::draft::{Draft, monotonic_ns};
+use super::clock::monotonic_ns;
+use super::draft::Draft;
 use super::kernel::Kernel;
-use super::launch::{Child, Signals};
-use super::netlink::Netlink;
-use super::ports::Ports;
-use super::ports::gids::Gids;
-use super::sampler::{Plan, Target};
+use super::launch::{self, Child, Signals};
+use super::merge::{Merge, Observations};
+use super::netlink::{self, Dump};
+use super::paced::Paced;
+use super::ports::{self, PortReading};
+use super::queues::{Queues, Reading};
+use super::sampler::{Plan, Search, Target};
 use super::targets::{Scope, Targets};
 use super::tracer::Tracer;
-use super::{Source, launch};
-use crate::model::{Frame, Id, Origin};
+use crate::model::{EpValues, EvdValues, Frame, Id, Origin, SrqValues};
 
-/// The sources that every engine has, in the order in which they are read. Netlink, the CM and GIDs add to
-/// the EPs that the verbs source lists, so they come after it.
-fn open_sources(plan: &Plan, kernel: Kernel) -> Result<Vec<Box<dyn Source>>> {
-    Ok(vec![
-        Box::new(Ports::open(&plan.sysfs_root, plan.interval)?),
-        Box::new(Netlink::open(plan.engine, plan.interval)?),
-        Box::new(kernel),
-        Box::new(Gids::new(plan.sysfs_root.clone())),
-    ])
+/// How long counting waits for the queues to be found, and how long if nothing can be said without them.
+const BRIEF_SEARCH: Duration = Duration::from_millis(500);
+const LONG_SEARCH: Duration = Duration::from_secs(60);
+
+/// The sources that only observe.
+struct Sources {
+    ports: Paced<Vec<PortReading>>,
+    netlink: Paced<Dump>,
+    kernel: Kernel,
+    /// None under the passive engine.
+    queues: Option<Queues>,
 }
 
 /// One live run.
@@ -36,7 +40,10 @@ pub struct Session {
     targets: Targets,
     /// None under the passive engine.
     tracer: Option<Tracer>,
-    sources: Vec<Box<dyn Source>>,
+    sources: Sources,
+    merge: Merge,
+    /// What the queues showed at the attach, until the first frame.
+    first_reading: Reading,
     ender: Ender,
     interval: Duration,
     duration: Option<Duration>,
@@ -93,14 +100,33 @@ impl Session {
             targets.scope = Scope::Named;
             pids.iter().try_for_each(|pid| targets.add(&mut draft, *pid, true).map(drop))?;
         }
+        // The search for the queues runs while the probes are loaded.
+        let mut queues =
+            (plan.engine.reads_queues()).then(|| Queues::open(plan.engine.sees_calls())).transpose()?;
+        if let Some(queues) = &mut queues {
+            queues.watch(targets.pids(), false);
+            draft.blank_folded = (EpValues::ZERO, EvdValues::ZERO, SrqValues::ZERO);
+        }
         let mut tracer = (plan.engine.sees_calls())
             .then(|| Tracer::load(plan.engine, launches, &mut draft))
             .transpose()?;
-        let kernel = Kernel::open(plan.engine, launches, &mut draft);
+        let (kernel, sight) = Kernel::open(launches);
+        let merge = Merge::new(&mut draft, plan.engine, plan.interval, plan.sysfs_root.clone(), sight);
+        if let Some(queues) = &mut queues {
+            if matches!(plan.target, Target::Host) {
+                targets.admit_device_users(&mut draft);
+                queues.watch(targets.pids(), false);
+            }
+            if !queues.await_search(BRIEF_SEARCH)
+                && let Search::Awaited(tell) = plan.search
+            {
+                tell();
+                queues.await_search(LONG_SEARCH);
+            }
+        }
         // A slow card takes seconds over its baselines, which are no part of the time counted.
-        let sources = open_sources(&plan, kernel)?;
+        let (ports, netlink) = (ports::open(&plan.sysfs_root, plan.interval)?, netlink::open(plan.interval)?);
         draft.start_ns = monotonic_ns();
-        let started_unix_ns = SystemTime::UNIX_EPOCH.elapsed()?.as_nanos() as u64;
         let ender = match (plan.target, &mut tracer) {
             (Target::Command(command), tracer) => {
                 targets.scope = Scope::Launched;
@@ -113,10 +139,19 @@ impl Session {
             }
             (Target::Pids(pids), Some(tracer)) => {
                 tracer.attach(&mut draft, &mut targets, &pids).await?;
+                draft.start_ns = tracer.hooked_ns().unwrap_or(draft.start_ns);
                 Ender::Signal(signals)
             }
             _ => Ender::Signal(signals),
         };
+        let mut first_reading = Reading::new();
+        if let Some(queues) = queues.as_mut().filter(|_| !launches) {
+            queues.start_counting();
+            first_reading = queues.take();
+            tracer.iter_mut().for_each(|tracer| tracer.learn(&first_reading));
+        }
+        let started_unix_ns =
+            (SystemTime::UNIX_EPOCH.elapsed()?.as_nanos() as u64).saturating_sub(draft.now());
         let system = nix::sys::utsname::uname()?;
         let origin = Origin {
             host: system.nodename().to_string_lossy().into_owned(),
@@ -127,7 +162,11 @@ impl Session {
             interval_ns: plan.interval.as_nanos() as u64,
         };
         let (interval, duration) = (plan.interval, plan.duration);
-        Ok((Self { draft, targets, tracer, sources, ender, interval, duration }, origin))
+        let sources = Sources { ports, netlink, kernel, queues };
+        Ok((
+            Self { draft, targets, tracer, sources, merge, first_reading, ender, interval, duration },
+            origin,
+        ))
     }
 
     /// Publishes frames until the targets have exited, the time is up, or `stop` is notified. `hurry` asks
@@ -145,7 +184,7 @@ impl Session {
                 _ = ticks.tick() => {
                     self.sample(false);
                     match frames.try_reserve() {
-                        Ok(slot) => slot.send(self.draft.publish()),
+                        Ok(slot) => slot.send(self.merge.publish(&mut self.draft)),
                         // The reader has fallen behind, so this frame merges with the next.
                         Err(_) => self.draft.forget_the_oldest(),
                     }
@@ -162,7 +201,7 @@ impl Session {
             self.exited(id);
         }
         self.sample(true);
-        let frame = Frame { last: true, ..self.draft.publish() };
+        let frame = Frame { last: true, ..self.merge.publish(&mut self.draft) };
         // The kprobes go last: while the kernel removes them in the background, it holds a lock that uprobes need.
         let detaching = Box::new((self.tracer.map(Tracer::detach), self.sources));
         let child = if let Ender::Command(child) = self.ender { Some(child) } else { None };
@@ -180,8 +219,27 @@ impl Session {
     fn sample(&mut self, last: bool) {
         let (draft, targets) = (&mut self.draft, &mut self.targets);
         targets.sample(draft);
-        self.tracer.iter_mut().for_each(|tracer| tracer.sample(draft, targets, last));
-        self.sources.iter_mut().for_each(|source| source.sample(draft, targets, last));
+        let Sources { ports, netlink, kernel, queues } = &mut self.sources;
+        let mut reading = std::mem::take(&mut self.first_reading);
+        if let Some(queues) = queues {
+            if self.tracer.is_none() {
+                targets.admit_device_users(draft);
+            }
+            queues.watch(targets.pids(), targets.scope == Scope::Launched);
+            reading.extend(queues.take());
+        }
+        // The calls are counted after the queues are read, so that they include every request that those had.
+        if let Some(tracer) = &mut self.tracer {
+            tracer.learn(&reading);
+            tracer.sample(draft, targets, last);
+        }
+        let seen = Observations {
+            ports: ports.take(last),
+            dumps: netlink.take(last),
+            kernel: kernel.take(last),
+            queues: reading,
+        };
+        self.merge.take_in(draft, targets, seen, last);
         self.tracer.iter_mut().for_each(|tracer| tracer.count_connections(draft, last));
     }
 }

@@ -3,15 +3,17 @@
 use std::collections::BTreeMap;
 use std::future;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::task::Poll;
 
 use anyhow::{Context, Result, bail};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use procfs::process::Stat;
+use procfs::process::{Stat, Status};
 use tokio::io::unix::AsyncFd;
 
 use super::draft::{Draft, edit};
-use super::{descriptor, process_env};
+use super::process::memory::{Memory, proc_file};
+use super::{descriptor, launch, process_env};
 use crate::model::{Id, Process};
 
 /// How often a process's surroundings are read again while it has no device open.
@@ -40,16 +42,18 @@ struct Watched {
 pub struct Targets {
     pub scope: Scope,
     watched: BTreeMap<Id, Watched>,
+    /// Whether every process on the host was looked at once.
+    has_seen_host: bool,
 }
 
 fn stat(pid: u32) -> Option<Stat> {
-    procfs::process::Process::new(pid as i32).ok()?.stat().ok()
+    proc_file(pid, "stat")
 }
 
 impl Targets {
     /// No process yet.
     pub fn new(scope: Scope) -> Self {
-        Self { scope, watched: BTreeMap::new() }
+        Self { scope, watched: BTreeMap::new(), has_seen_host: false }
     }
 
     /// Lists the process `pid`, if it is not listed yet.
@@ -59,7 +63,7 @@ impl Targets {
         }
         let gone = || format!("there is no process with pid {pid}; find the right one with `ps` or `pgrep`");
         let proc = procfs::process::Process::new(pid as i32).ok().with_context(gone)?;
-        let status = proc.status().ok().with_context(gone)?;
+        let status: Status = proc_file(pid, "status").with_context(gone)?;
         if status.tgid != proc.pid {
             bail!("{pid} is a thread of process {0}; use --pid {0}", status.tgid);
         } else if status.state.starts_with('Z') && status.threads == 1 {
@@ -86,7 +90,13 @@ impl Targets {
         let pidfd = descriptor::pidfd(pid)
             .and_then(descriptor::watch)
             .with_context(|| format!("cannot watch process {pid}"))?;
-        let id = draft.add_process(Process { pid: Some(pid), comm, named, ..Process::default() });
+        let id = draft.add_process(Process {
+            pid: Some(pid),
+            comm,
+            named,
+            launched: named && self.scope == Scope::Launched,
+            ..Process::default()
+        });
         self.watched.insert(id, Watched { proc, pidfd, surveyed_ns: 0 });
         self.survey(draft, id);
         Ok(id)
@@ -105,6 +115,27 @@ impl Targets {
         })
     }
 
+    /// Lists the processes in the scope that have a verbs device open, where no probe tells of them.
+    pub fn admit_device_users(&mut self, draft: &mut Draft) {
+        let users = match self.scope {
+            Scope::Named => return,
+            Scope::Launched => launch::rdma_descendants(std::process::id()),
+            // Netlink tells of later ones, at far less cost.
+            Scope::Host if self.has_seen_host => return,
+            Scope::Host => procfs::process::all_processes()
+                .into_iter()
+                .flatten()
+                .flatten()
+                .map(|it| it.pid as u32)
+                .filter(|pid| !Memory::device_fds_of(*pid).is_empty())
+                .collect(),
+        };
+        self.has_seen_host = true;
+        for pid in users {
+            self.admit(draft, pid);
+        }
+    }
+
     /// Reads a process's name and surroundings anew.
     pub fn survey(&mut self, draft: &mut Draft, id: Id) {
         let now_ns = draft.now();
@@ -114,14 +145,31 @@ impl Targets {
             return;
         };
         watched.surveyed_ns = now_ns;
+        if self.scope == Scope::Named && Memory::device_fds_of(watched.proc.pid as u32).is_empty() {
+            process.rdma_child = launch::rdma_descendants(watched.proc.pid as u32).first().copied();
+        }
         process.surroundings = process_env::read(&watched.proc).or(process.surroundings.take());
-        if let Ok(stat) = watched.proc.stat() {
+        if let Some(stat) = process_env::file::<Stat>(&watched.proc, "stat") {
             process.comm = stat.comm;
         }
     }
 
-    /// Surveys the processes that may still be starting up.
+    /// The processes that are alive, with their pids.
+    pub fn pids(&self) -> BTreeMap<Id, u32> {
+        self.watched.iter().map(|(id, watched)| (*id, watched.proc.pid as u32)).collect()
+    }
+
+    /// Notes which processes are stopped, and surveys those that may still be starting up.
     pub fn sample(&mut self, draft: &mut Draft) {
+        for (id, watched) in &self.watched {
+            let stopped =
+                process_env::file::<Stat>(&watched.proc, "stat").is_some_and(|stat| stat.state == 'T');
+            if let Some(process) =
+                draft.world.processes.get_mut(id).filter(|process| process.stopped != stopped)
+            {
+                Arc::make_mut(process).stopped = stopped;
+            }
+        }
         let is_due = |(id, watched): &(&Id, &Watched)| {
             draft.now() > watched.surveyed_ns + SURROUNDINGS_PERIOD_NS
                 && draft.world.ias.values().all(|ia| ia.process != **id)

@@ -43,8 +43,8 @@ pub struct History {
 }
 
 fn traffic(counters: &EpValues, packets: Packets) -> Gains {
-    let calls = [counters.posts(), counters.get(EpCounter::RecvCompletions)];
-    [[counters.tx_bytes(), counters.rx_bytes()], calls, [packets.tx, packets.rx]]
+    let calls = [counters.posts(), counters.known(EpCounter::RecvCompletions)].map(Known::best);
+    [[counters.tx_bytes(), counters.rx_bytes()].map(Known::best), calls, [packets.tx, packets.rx]]
 }
 
 /// Adds what is known of `more`.

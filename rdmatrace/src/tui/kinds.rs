@@ -10,7 +10,7 @@ use super::page;
 use super::view_model::ViewModel;
 use crate::human;
 use crate::model::*;
-use crate::output::columns::{comm, device, ep, evd, number, pid, port};
+use crate::output::columns::{comm, count, device, ep, evd, number, pid, port};
 use crate::output::table::{self, Cell, Column, Row};
 
 /// How much a column is needed when not all fit. Lower ranks come first.
@@ -70,17 +70,21 @@ fn rank(model: &ViewModel, id: Id, standing: u32, (bytes, calls): (u64, u64)) ->
 }
 
 /// The traffic in one direction: in bytes, or in packets where no verbs call that we see stands behind it.
-fn flow<T>(row: &Row<T>, bytes: Option<u64>, calls: Option<u64>, packets: Option<u64>) -> Cell {
-    let unexplained = bytes.is_none() || (bytes == Some(0) && calls == Some(0) && packets > Some(0));
-    row.report.rate(packets).filter(|_| unexplained).map_or_else(|| row.bandwidth(bytes), Cell::PacketRate)
+fn flow<T>(row: &Row<T>, bytes: Known, calls: Known, packets: Known) -> Cell {
+    let is_unexplained = bytes == Known::UNKNOWN || ((bytes + calls).value == 0 && packets.value > 0);
+    if is_unexplained && packets != Known::UNKNOWN {
+        row.per_second(packets, Cell::PacketRate)
+    } else {
+        row.bandwidth(bytes)
+    }
 }
 
 fn tx<T>(row: &Row<T>, recent: &EpValues, packets: Packets) -> Cell {
-    flow(row, recent.tx_bytes(), recent.posts(), packets.tx)
+    flow(row, recent.tx_bytes(), recent.posts(), packets.sent_lately())
 }
 
 fn rx<T>(row: &Row<T>, recent: &EpValues, packets: Packets) -> Cell {
-    flow(row, recent.rx_bytes(), recent.get(EpCounter::RecvCompletions), packets.rx)
+    flow(row, recent.rx_bytes(), recent.known(EpCounter::RecvCompletions), packets.received_lately())
 }
 
 fn has_exited<T>(row: &Row<T>) -> bool {
@@ -116,6 +120,7 @@ pub static EPS: Kind<EpReport> = Kind {
         slot(ep::RECV_DEPTH, Rank(11)),
         slot(ep::P50, Rank(10)),
         slot(ep::P99, Rank(3)),
+        slot(ep::MEAN, Rank(4)),
         slot(ep::OLDEST, Rank(12)),
         slot(ep::SENT, Rank(15)),
         slot(ep::RECEIVED, Rank(16)),
@@ -151,9 +156,9 @@ pub static IAS: Kind<IaReport> = Kind {
             Column::names("STATE", |row| Cell::text(if has_exited(row) { "exited" } else { "live" })),
             IfVaried(2),
         ),
-        slot(Column::amounts("QPS", |row| number(row.it.counters.get(IaCounter::QpLive))), Always),
-        slot(Column::amounts("CQS", |row| number(row.it.counters.get(IaCounter::CqLive))), Rank(3)),
-        slot(Column::amounts("MRS", |row| number(row.it.counters.get(IaCounter::MrLive))), Rank(4)),
+        slot(Column::amounts("QPS", |row| count(row.it.counters.known(IaCounter::QpLive))), Always),
+        slot(Column::amounts("CQS", |row| count(row.it.counters.known(IaCounter::CqLive))), Rank(3)),
+        slot(Column::amounts("MRS", |row| count(row.it.counters.known(IaCounter::MrLive))), Rank(4)),
         slot(
             Column::amounts("MEMORY", |row| {
                 Cell::of(row.it.counters.get(IaCounter::MrLiveBytes), Cell::Bytes)
@@ -164,17 +169,17 @@ pub static IAS: Kind<IaReport> = Kind {
         slot(Column::amounts("RX", |row| rx(row, &row.it.recent_totals, row.it.recent_packets)), Always),
         slot(Column::amounts("POST/s", |row| row.rate(row.it.recent_totals.posts())), Rank(7)),
         slot(
-            Column::amounts("POLL/s", |row| row.rate(row.it.recent_evd_totals.get(EvdCounter::Polls))),
+            Column::amounts("POLL/s", |row| row.rate(row.it.recent_evd_totals.known(EvdCounter::Polls))),
             Rank(8),
         ),
-        slot(Column::amounts("SENT", |row| Cell::of(row.it.totals.tx_bytes(), Cell::Bytes)), Rank(9)),
-        slot(Column::amounts("RECEIVED", |row| Cell::of(row.it.totals.rx_bytes(), Cell::Bytes)), Rank(10)),
+        slot(Column::amounts("SENT", |row| Cell::known(row.it.totals.tx_bytes(), Cell::Bytes)), Rank(9)),
+        slot(Column::amounts("RECEIVED", |row| Cell::known(row.it.totals.rx_bytes(), Cell::Bytes)), Rank(10)),
         slot(
-            Column::amounts("ERR", |row| number(row.it.evd_totals.get(EvdCounter::CompletionErrors))),
+            Column::amounts("ERR", |row| count(row.it.evd_totals.known(EvdCounter::CompletionErrors))),
             Rank(1),
         ),
         slot(
-            Column::amounts("FAILED CALLS", |row| number(row.it.counters.get(IaCounter::CallsFailed))),
+            Column::amounts("FAILED CALLS", |row| count(row.it.counters.known(IaCounter::CallsFailed))),
             Rank(7),
         ),
         slot(Column::names("PROVIDER", |row| Cell::of(row.it.provider.as_ref(), Cell::text)), Rank(11)),
@@ -212,6 +217,7 @@ pub static EVDS: Kind<EvdReport> = Kind {
         slot(evd::POLL_RATE, Always),
         slot(evd::EMPTY, Rank(4)),
         slot(evd::COMPLETION_RATE, Always),
+        slot(evd::UNPOLLED, Rank(9)),
         slot(evd::BATCH, Rank(5)),
         slot(evd::EVENT_RATE, Rank(6)),
         slot(evd::POLLS, Rank(10)),
@@ -250,13 +256,23 @@ pub static PORTS: Kind<PortReport> = Kind {
         slot(port::MTU, Rank(5)),
         slot(
             Column::amounts("TX", |row| {
-                flow(row, row.it.recent.tx_bytes, None, port::packets(&row.it.recent)[0])
+                flow(
+                    row,
+                    row.it.recent.tx_bytes.into(),
+                    Known::UNKNOWN,
+                    port::packets(&row.it.recent)[0].into(),
+                )
             }),
             Always,
         ),
         slot(
             Column::amounts("RX", |row| {
-                flow(row, row.it.recent.rx_bytes, None, port::packets(&row.it.recent)[1])
+                flow(
+                    row,
+                    row.it.recent.rx_bytes.into(),
+                    Known::UNKNOWN,
+                    port::packets(&row.it.recent)[1].into(),
+                )
             }),
             Always,
         ),

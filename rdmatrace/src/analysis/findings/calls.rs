@@ -13,6 +13,8 @@ const QUEUE_BYTES: u64 = 1 << 20;
 /// A process this close to vm.max_map_count has run into it.
 const MAP_SLACK: u64 = 16;
 const ACCESS_ON_DEMAND: u64 = 64;
+/// The type of a vendor's own QP. UCX creates one to learn whether the card has DC.
+const QPT_DRIVER: u64 = 0xff;
 
 type Arguments = BTreeMap<String, u64>;
 
@@ -21,9 +23,9 @@ pub fn state(arguments: &Arguments, name: &str) -> Option<QpState> {
 }
 
 /// Whether a call only tried whether a feature exists.
-pub fn only_asks(call: &str, errno: Option<Errno>, arguments: &Arguments) -> bool {
+pub fn only_asks(errno: Option<Errno>, arguments: &Arguments) -> bool {
     let given = |name| arguments.get(name).copied().unwrap_or(0);
-    let is_optional = given("access") & ACCESS_ON_DEMAND != 0 || call.starts_with("mlx5dv_");
+    let is_optional = given("access") & ACCESS_ON_DEMAND != 0 || given("qp_type") == QPT_DRIVER;
     match errno.map(|errno| errno.0) {
         Some(libc::EOPNOTSUPP | libc::ENOSYS | libc::EPROTONOSUPPORT) => true,
         // NCCL and UCX register the descriptor -1.

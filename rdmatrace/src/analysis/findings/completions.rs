@@ -68,12 +68,18 @@ impl Case<'_> {
             note =
                 note.proven(false).and("A later request had the same wr_id, and may be the one that failed.");
         }
-        if ep.closed_ns.is_some_and(|closed_ns| closed_ns <= error.time_ns) && error.status == RETRY_EXC {
+        if error.found {
+            note = note.and("The completion was found in its CQ, and may be much older.");
+        }
+        if ep.closed_ns.is_some_and(|closed_ns| closed_ns <= error.time_ns)
+            && error.status == RETRY_EXC
+            && !error.found
+        {
             note = note.severity(Severity::Info).and("The connection was being closed by then.");
         }
         note.with("status", error.status.to_string())
             .with("vendor_error", error.vendor_error.map(|code| format!("{code:#x} ({code})")))
-            .with("wr_id", hex(error.wr_id))
+            .with("wr_id", error.wr_id.map(hex))
             .with("flushes", self.qp.counter(EpCounter::Flushes))
             .with_request(error.request)
             .with_peer(ep)
@@ -179,7 +185,11 @@ impl Case<'_> {
 
     fn with_path(&self, note: FindingBuilder) -> FindingBuilder {
         let settings = &self.qp.ep.settings;
-        let tried = self.error.request.map(|request| self.error.time_ns.saturating_sub(request.posted_ns));
+        let tried = self
+            .error
+            .request
+            .filter(|request| !request.found)
+            .map(|request| self.error.time_ns.saturating_sub(request.posted_ns));
         let timeout =
             |code| format!("{code} ({})", settings.ack_timeout_ns().map_or("for ever".to_owned(), duration));
         note.with("gid", settings.gid.map(|gid| gid.to_canonical()))

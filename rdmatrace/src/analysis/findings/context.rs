@@ -78,6 +78,14 @@ impl<'a> RuleContext<'a> {
         self.qp(self.peers.find(self, ep, time_ns)?)
     }
 
+    /// The receives that a message to `qp` could take, in its own queue or in its SRQ.
+    pub fn free_receives(&self, qp: Qp) -> Option<u64> {
+        match qp.ep.srq {
+            Some(srq) => self.world.srqs.get(&srq)?.counters.get(SrqCounter::SrqDepth),
+            None => qp.recv_depth(),
+        }
+    }
+
     /// The least and greatest receive buffer that was posted for `qp`, in bytes.
     pub fn capacity_bytes(&self, qp: Qp) -> Option<(u32, u32)> {
         match qp.ep.srq {

@@ -56,10 +56,10 @@ impl FindingBuilder {
     /// With what was posted.
     pub fn with_request(self, request: Option<Request>) -> Self {
         let Some(it) = request else { return self };
-        let is_remote = !super::context::is_send(it.opcode) && it.opcode != Opcode::Recv;
+        let is_remote = it.opcode.is_remote();
         self.with("opcode", it.opcode)
             .with("length", it.length)
-            .with("wr_id", hex(it.wr_id))
+            .with("wr_id", it.wr_id.map(hex))
             .with("remote_address", is_remote.then(|| hex(it.remote_address)))
             .with("rkey", is_remote.then(|| hex(it.rkey)))
     }
@@ -75,6 +75,9 @@ impl FindingBuilder {
             .with("min_rnr_timer", rnr_timer(&qp.ep.settings))
             .with("peer_min_rnr_timer", peer.and_then(|peer| rnr_timer(&peer.ep.settings)))
             .with("peer_recv_depth", peer.and_then(Qp::recv_depth))
-            .with("peer_recvs_posted", peer.and_then(|peer| peer.counter(EpCounter::PostRecv)))
+            .with(
+                "peer_recvs_posted",
+                peer.filter(|peer| peer.ep.srq.is_none()).and_then(|peer| peer.counter(EpCounter::PostRecv)),
+            )
     }
 }

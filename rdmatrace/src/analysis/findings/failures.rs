@@ -200,7 +200,7 @@ fn down(context: &RuleContext, qp: Qp, alarm: Option<AsyncEvent>) -> FindingBuil
             format!("A flush is never the cause. {at_peer} If it has none, check the lkey of the first request flushed here."),
         )
         .proven(false)
-        .with("wr_id", hex(flush.wr_id))
+        .with("wr_id", flush.wr_id.map(hex))
         .with_request(flush.request),
         (None, None) => FindingBuilder::new(
             "This QP stays in the error state, and we saw no call that put it there. We cannot tell why.",

@@ -22,7 +22,7 @@ mod visibility;
 
 pub use describe::MEMLOCK_REMEDY;
 pub use ports::RECUR_NS;
-pub use stalls::STALLED_NS;
+pub use stalls::{FOUND_STALLED_NS, STALLED_NS};
 pub use visibility::{bypass_remedy, obstacle};
 
 use self::context::RuleContext;

@@ -64,7 +64,7 @@ impl Rails {
                 let own = totals
                     .get(&ia.id)
                     .filter(|_| !ia.devx)
-                    .and_then(|it| both(it.eps.tx_bytes(), it.eps.rx_bytes()));
+                    .and_then(|it| both(it.eps.tx_bytes().best(), it.eps.rx_bytes().best()));
                 let Some(bytes) = own.or(both(port.tx_bytes, port.rx_bytes)) else { continue };
                 let load = Load { bytes, is_own: own.is_some() };
                 self.loads.insert(ia.id, load);

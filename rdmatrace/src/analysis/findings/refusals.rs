@@ -54,9 +54,14 @@ impl Refusals {
             let stopped_ns =
                 qp.first_error().or(trouble.first_flush).map(|it| it.time_ns).or(qp.ep.closed_ns);
             let refusals = [trouble.first_refusal, trouble.last_refusal].into_iter().flatten();
-            let (posts, mut blocked_ns) = (activity.counters.posts(), None);
-            let has_moved =
-                || context.previous.activity.get(&activity.id).is_none_or(|it| it.counters.posts() != posts);
+            let (posts, mut blocked_ns) = (activity.counters.posts().exact(), None);
+            let has_moved = || {
+                context
+                    .previous
+                    .activity
+                    .get(&activity.id)
+                    .is_none_or(|it| it.counters.posts().exact() != posts)
+            };
             for refusal in refusals.filter(|it| stopped_ns.is_none_or(|ns| it.request.posted_ns < ns)) {
                 let (kind, time_ns) = (kind(qp.ep, &refusal), refusal.request.posted_ns);
                 let is_full = matches!(kind, Kind::SendQueueFull | Kind::CallFailed)

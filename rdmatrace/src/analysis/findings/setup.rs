@@ -33,9 +33,7 @@ fn attempt(context: &RuleContext, event: &Event) -> Option<(bool, Key)> {
     let call =
         |name: &str, state: Option<QpState>| Kind::CallFailed.on(id).about((name, state.map(|it| it as u8)));
     Some(match &event.what {
-        EventKind::CallFailed { call: name, errno, arguments }
-            if !calls::only_asks(name, *errno, arguments) =>
-        {
+        EventKind::CallFailed { call: name, errno, arguments } if !calls::only_asks(*errno, arguments) => {
             (true, call(name, calls::state(arguments, "to_state")))
         }
         EventKind::CallRecovered { call: name } => (false, call(name, None)),

@@ -46,6 +46,16 @@ pub fn bypass_remedy(surroundings: Option<&ProcessEnv>) -> String {
     settings.chain(["Port counters still include this traffic."]).collect::<Vec<_>>().join(" ")
 }
 
+/// Whether this is the last frame, or the first after a target has had the time to open a device.
+fn is_due(context: &RuleContext) -> bool {
+    context.is_last || (context.now_ns() >= OPENING_NS && context.previous.time_ns < OPENING_NS)
+}
+
+/// Whether the queues of the process that has the object `id` are still being looked for, and so are not missing yet.
+fn is_searched(context: &RuleContext, id: Id) -> bool {
+    context.world.health.has(GapKind::Searching, context.world.process_of(id).and_then(|process| process.pid))
+}
+
 pub fn step(context: &RuleContext, store: &mut FindingStore) {
     no_device(context, store);
     if !context.engine.sees_calls() {
@@ -63,32 +73,36 @@ pub fn step(context: &RuleContext, store: &mut FindingStore) {
                 .with("first_qp_num", qp_num)
         });
     };
-    for ia in &context.changed.ias {
-        if ia.devx && !store.has(Kind::NotVisible.on(ia.id)) {
-            unseen(
-                store,
-                ia.id,
-                "The process drives queues itself, through DEVX, so their traffic makes no verbs call and is not counted.",
-                None,
-            );
+    for ia in context.world.ias.values().filter(|ia| ia.devx) {
+        let key = Kind::NotVisible.on(ia.id);
+        let is_read = |ep: &Ep| ep.ia == ia.id && ep.queues_read && !ep.visible;
+        if context.changed.eps.iter().any(|ep| is_read(ep)) {
+            store.withdraw(key);
+        } else if is_due(context)
+            && !is_searched(context, ia.process)
+            && !context.world.eps.values().any(|ep| is_read(ep))
+        {
+            let summary = "The process makes DEVX objects, and we found no queue of theirs. Traffic through one is not counted.";
+            unseen(store, ia.id, summary, None);
         }
     }
     let rx = |activity: &EpActivity| activity.packets.and_then(|packets| packets.rx);
     for activity in &context.changed.activity {
         let Some(packets) = activity.packets else { continue };
-        let posts =
-            (packets.tx > Some(0) || packets.rx >= Some(PASSIVE_PACKETS)).then(|| activity.counters.posts());
+        let posts = (packets.tx > Some(0) || packets.rx >= Some(PASSIVE_PACKETS))
+            .then(|| activity.counters.posts().best());
         let is_silent =
             |posts| posts == Some(0) && activity.counters.get(EpCounter::RecvCompletions) == Some(0);
         let is_new =
             || context.previous.activity.get(&activity.id).and_then(|it| rx(it)) < Some(PASSIVE_PACKETS);
         match posts {
             Some(None) if packets.tx > Some(0) => {
-                let ep = context
-                    .world
-                    .eps
-                    .get(&activity.id)
-                    .filter(|ep| !ep.visible && !store.has(Kind::NotVisible.on(ep.ia)));
+                let ep = context.world.eps.get(&activity.id).filter(|ep| {
+                    !ep.visible
+                        && !ep.queues_read
+                        && !is_searched(context, ep.id)
+                        && !store.has(Kind::NotVisible.on(ep.ia))
+                });
                 let summary = "QPs of this process send packets without a verbs call, so only their packets are counted.";
                 ep.into_iter().for_each(|ep| unseen(store, ep.ia, summary, Some(ep.qp_num)));
             }
@@ -114,8 +128,8 @@ fn target(context: &RuleContext, store: &mut FindingStore, id: Id) -> Option<()>
 
 fn no_device(context: &RuleContext, store: &mut FindingStore) {
     let (world, now_ns) = (context.world, context.now_ns());
-    let is_due = context.is_last || (now_ns >= OPENING_NS && context.previous.time_ns < OPENING_NS);
     let has_news = !context.changed.processes.is_empty() || world.ias.len() != context.previous.ias.len();
+    let is_due = is_due(context) || (now_ns >= OPENING_NS && context.changed.health.is_some());
     if !is_due && !has_news {
         return;
     }
@@ -123,15 +137,24 @@ fn no_device(context: &RuleContext, store: &mut FindingStore) {
     let is_child = |id: &Id| world.processes.get(id).is_some_and(|process| !process.named);
     for process in world.processes.values().filter(|process| process.named) {
         let key = Kind::NoRdma.on(process.id);
-        if world.ias.values().any(|ia| ia.process == process.id || is_child(&ia.process)) {
+        if world.ias.values().any(|ia| ia.process == process.id || is_child(&ia.process))
+            || is_searched(context, process.id)
+            || world.health.has(GapKind::QueuesUnread, process.pid)
+        {
             store.withdraw(key);
-        } else if context.is_last || (now_ns >= OPENING_NS && (is_due || store.has(key))) {
+        } else if context.is_last || (!process.launched && now_ns >= OPENING_NS && (is_due || store.has(key)))
+        {
             store.write(world, key, now_ns, || no_rdma(context, process));
         }
     }
 }
 
 fn no_rdma(context: &RuleContext, process: &Process) -> FindingBuilder {
+    if let Some(child) = process.rdma_child {
+        let summary = format!("The target has no RDMA device open, but its descendant {child} has.");
+        return FindingBuilder::new(summary, format!("Trace that one: --pid {child}."))
+            .severity(Severity::Info);
+    }
     let surroundings = process.surroundings.as_ref();
     let (cause, advice) = surroundings.and_then(obstacle).unwrap_or((
         "we cannot tell why",

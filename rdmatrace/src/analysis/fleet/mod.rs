@@ -117,8 +117,8 @@ fn flows(qps: &[Qp], peers: &[Option<Peer>]) -> Vec<Flow> {
             to,
             to_address,
             qps: eps.len() as u64,
-            requests: sum(|ep| ep.counters.posts()),
-            sent_bytes: sum(|ep| ep.counters.tx_bytes()),
+            requests: sum(|ep| ep.counters.posts().exact()),
+            sent_bytes: sum(|ep| ep.counters.tx_bytes().exact()),
             read_bytes: sum(|ep| ep.counters.get(EpCounter::PostReadBytes)),
             packets: sum(|ep| ep.packets.tx),
         }

@@ -6,7 +6,7 @@ use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 use prometheus::{Encoder, TextEncoder};
 use rdmatrace_common::catalogue::Class;
 
-use crate::model::{Counter, Values};
+use crate::model::{Counter, Known, Values};
 
 /// Names and values. An empty value is the same as none to Prometheus.
 pub type Labels = Vec<(&'static str, String)>;
@@ -86,11 +86,22 @@ impl Families {
         labels: &Labels,
         values: &Values<C, N>,
     ) {
-        for (counter, value) in values.iter() {
+        for (counter, known) in values.iter() {
             let row = counter.definition();
-            let add = if row.class == Class::Counter { Self::counter } else { Self::gauge };
-            add(self, &format!("{prefix}_{}", row.name), row.help, labels, value.map(|value| value as f64));
+            self.known(row.class, &format!("{prefix}_{}", row.name), row.help, labels, known);
         }
+    }
+
+    /// Adds a value under `name` if it is exact, and else under a name that says how well it is known.
+    pub fn known(&mut self, class: Class, name: &str, help: &str, labels: &Labels, known: Known) {
+        let add = if class == Class::Counter { Self::counter } else { Self::gauge };
+        add(
+            self,
+            &format!("{name}{}", known.certainty.suffix()),
+            help,
+            labels,
+            known.best().map(|value| value as f64),
+        );
     }
 
     /// The text format, version 0.0.4.

@@ -2,10 +2,10 @@
 
 mod families;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rdmatrace_common::buckets::LATENCY;
-use rdmatrace_common::catalogue::Concern;
+use rdmatrace_common::catalogue::{Class, Concern};
 
 use crate::analysis::{State, Totals};
 use crate::model::*;
@@ -54,7 +54,10 @@ fn lingers(world: &World, ended_ns: Option<u64>) -> bool {
 
 /// The labels of `ia`, while it has series. Its id tells it from an earlier one with the same pid.
 fn ia_labels(world: &World, ia: &Ia) -> Option<Labels> {
-    let process = world.processes.get(&ia.process).filter(|process| lingers(world, process.exited_ns))?;
+    let process = world
+        .processes
+        .get(&ia.process)
+        .filter(|process| process.stands_for.is_none() && lingers(world, process.exited_ns))?;
     let id = ia.id.0.to_string();
     Some(vec![
         ("pid", text(process.pid)),
@@ -107,13 +110,15 @@ impl Exporter {
             all.values("ep", labels, &totals.eps);
             all.values("evd", labels, &totals.evds);
             all.values("srq", labels, &totals.srqs);
-            let Packets { tx_per_s, rx_per_s, .. } = totals.packets;
-            all.gauge("ep_tx_packets_per_second", "Packets sent, from the PSNs.", labels, number(tx_per_s));
-            all.gauge(
+            let Packets { tx_per_s, rx_per_s, may_have_wrapped, .. } = totals.packets;
+            let [tx, rx] = [tx_per_s, rx_per_s].map(|per_s| Known::from(per_s).whole_if(!may_have_wrapped));
+            all.known(Class::Level, "ep_tx_packets_per_second", "Packets sent, from the PSNs.", labels, tx);
+            all.known(
+                Class::Level,
                 "ep_rx_packets_per_second",
                 "Packets received, from the PSNs.",
                 labels,
-                number(rx_per_s),
+                rx,
             );
             for (kind, name) in Timed::ALL {
                 let Some(times) = self.times.get(&(ia.id, kind)) else { continue };
@@ -158,8 +163,20 @@ impl Exporter {
             let labels = &with(&with(&labels, "qp_num", ep.qp_num), "ep", ep.id.0);
             all.values("qp", labels, &activity.counters);
             let packets = activity.packets.unwrap_or_default();
-            all.counter("qp_tx_packets", "Packets sent, from the PSNs.", labels, number(packets.tx));
-            all.counter("qp_rx_packets", "Packets received, from the PSNs.", labels, number(packets.rx));
+            all.known(
+                Class::Counter,
+                "qp_tx_packets",
+                "Packets sent, from the PSNs.",
+                labels,
+                packets.sent(),
+            );
+            all.known(
+                Class::Counter,
+                "qp_rx_packets",
+                "Packets received, from the PSNs.",
+                labels,
+                packets.received(),
+            );
             let about = with(&with(labels, "type", ep.kind), "state", ep.state);
             all.gauge(
                 "qp_info",
@@ -190,13 +207,8 @@ fn add_tracer(all: &mut Families, State { origin, world, .. }: &State) {
     all.gauge("complete", "Whether no verbs call was missed.", none, flag(world.health.complete));
     let cost_s = number(world.health.cost_ns).map(|cost_ns| cost_ns / 1e9);
     all.gauge("cost_seconds", "The estimated time that tracing has added to the targets.", none, cost_s);
-    for gap in &world.health.gaps {
-        all.gauge(
-            "gap",
-            "Something that was missed or cannot be seen.",
-            &with(none, "id", &gap.id),
-            flag(true),
-        );
+    for id in world.health.gaps.iter().map(|gap| &gap.id).collect::<BTreeSet<_>>() {
+        all.gauge("gap", "Something that was missed or cannot be seen.", &with(none, "id", id), flag(true));
     }
 }
 

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
 
+use procfs::process::{MemoryMaps, Status};
 use rdmatrace_common::calls::Call;
 use rdmatrace_common::functions::{Function, Registration, Role};
 use rdmatrace_common::verbs::{self, attr};
 use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
 use crate::model::{Mr, QpLimits, QpSettings};
-use crate::source::process::memory::Memory;
+use crate::source::process::memory::{Memory, proc_file};
 
 /// The start of `words`, as the C struct that the probe copied there.
 pub fn view<T: FromBytes, const N: usize>(words: &[u64; N]) -> T {
@@ -165,9 +166,8 @@ pub fn of_failure(call: &Call, function: Function, memory: &Memory) -> BTreeMap<
         _ => Vec::new(),
     };
     if function.role.creates() && matches!(call.errno, libc::ENOMEM | libc::EPERM | libc::EAGAIN | -1) {
-        let process = procfs::process::Process::new(memory.pid as i32).ok().filter(|_| !memory.is_gone());
-        let (status, maps) =
-            (process.as_ref().and_then(|it| it.status().ok()), process.and_then(|it| it.maps().ok()));
+        let status = proc_file::<Status>(memory.pid, "status").filter(|_| !memory.is_gone());
+        let maps = proc_file::<MemoryMaps>(memory.pid, "maps").filter(|_| !memory.is_gone());
         found.push(("pinned_bytes", status.and_then(|status| status.vmpin).map(|kib| kib * 1024)));
         found.push(("map_count", maps.map(|maps| maps.len() as u64).filter(|count| *count > 0)));
     }

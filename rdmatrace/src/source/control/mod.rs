@@ -5,21 +5,19 @@ pub mod connections;
 pub mod coverage;
 pub mod objects;
 
-use std::ffi::CStr;
 use std::sync::Arc;
 
 use rdmatrace_common::calls::Call;
 use rdmatrace_common::functions::{Function, Role};
 use rdmatrace_common::tables::Key;
 use rdmatrace_common::verbs;
-use zerocopy::IntoBytes;
 
 use self::arguments::{Registered, view};
 use self::connections::Connections;
 use self::objects::Objects;
 use super::draft::{Draft, edit};
-use super::ports::gids::Gids;
-use super::process::memory::Memory;
+use super::merge::gids::Gids;
+use super::process::memory::{Memory, device_name};
 use crate::model::IaCounter::*;
 use crate::model::{Counter, EpCounter, Errno, EventKind, IaCounter, Id, Life, Mr, QpState};
 
@@ -28,11 +26,6 @@ const MAX_REGIONS: usize = 65_536;
 
 /// The counters of an IA that the control calls move.
 pub const COUNTED: &[IaCounter] = IaCounter::ALL.split_at(MrLiveBytes as usize + 1).0;
-
-/// The device's name, from the bytes of `ibv_device.name`.
-pub fn device_name(words: &[u64; 8]) -> String {
-    CStr::from_bytes_until_nul(words.as_bytes()).map_or("unknown".into(), CStr::to_string_lossy).into_owned()
-}
 
 /// The counter that a successful call moves, and the level that it moves with its direction.
 fn effect(role: Role) -> Option<(IaCounter, Option<(IaCounter, i64)>)> {

@@ -1,7 +1,5 @@
 //! Which listed object each address and QP number in one process stands for, although both are reused.
 
-use std::sync::Arc;
-
 use foldhash::{HashMap, HashSet};
 use rdmatrace_common::calls::Call;
 use rdmatrace_common::functions::Role;
@@ -9,8 +7,9 @@ use rdmatrace_common::tables::Key;
 use rdmatrace_common::verbs;
 
 use super::coverage::Coverage;
-use crate::model::{Ep, EpCounter, Evd, IaCounter, Id, Life, Srq};
-use crate::source::draft::{Draft, edit, monotonic_ns};
+use crate::model::{Ep, EpCounter, IaCounter, Id, Known, Life};
+use crate::source::clock::monotonic_ns;
+use crate::source::draft::{Draft, edit};
 
 /// An open device.
 pub struct Context {
@@ -65,15 +64,13 @@ pub struct Objects {
     pub is_gone: bool,
     /// Whether some queue here is destroyed.
     pub has_destroyed: bool,
-    /// How many CQs and SRQs each IA has had.
-    numbers: HashMap<(Id, u32), u32>,
     destroyed: usize,
 }
 
 impl Objects {
     /// None so far.
     pub fn new(process: Id, pid: u32) -> Self {
-        let (contexts, queues, regions, failing, coverage, readings, numbers) = Default::default();
+        let (contexts, queues, regions, failing, coverage, readings) = Default::default();
         Self {
             process,
             pid,
@@ -84,7 +81,6 @@ impl Objects {
             failing,
             coverage,
             readings,
-            numbers,
             answered_ns: 0,
             is_gone: false,
             has_destroyed: false,
@@ -168,23 +164,13 @@ impl Objects {
         created_ns: Option<u64>,
         size: Option<u32>,
     ) -> Option<Id> {
-        let (ia, id) = (self.contexts.get(&context)?.ia, draft.new_id());
-        let count = self.numbers.entry((ia, key.number)).or_default();
-        let (number, life) =
-            (*count, Life { created_ns: created_ns.map(|ns| draft.moment(ns)), destroyed_ns: None });
-        *count += 1;
-        if key.number == Key::CQ {
-            draft
-                .world
-                .evds
-                .insert(id, Arc::new(Evd { id, ia, number, size, life, counters: draft.blank_evd }));
-        } else {
-            draft.world.srqs.insert(
-                id,
-                Arc::new(Srq { id, ia, number, life, counters: draft.blank_srq, capacity_bytes: None }),
-            );
-        }
-        draft.handles.insert((self.process, key.address), id);
+        let (ia, created_at) = (self.contexts.get(&context)?.ia, created_ns.map(|ns| draft.moment(ns)));
+        // The reading of the queues may have listed one that we did not see created.
+        let id = match draft.live_handle(self.process, key.address).filter(|_| created_ns.is_none()) {
+            Some(id) => id,
+            None if key.number == Key::CQ => draft.add_evd(ia, key.address, size, created_at),
+            None => draft.add_srq(ia, key.address, created_at),
+        };
         let queue = Queue {
             id,
             context,
@@ -261,6 +247,13 @@ impl Objects {
         if known.is_none() {
             ep.visible = true;
             let counters = &mut edit(&mut draft.world.activity, id)?.counters;
+            // Another source may have listed it as unseen. Its functions are hooked, so no call has gone by.
+            for (counter, blank) in draft.blank_ep.iter() {
+                counters.set(
+                    counter,
+                    Some(counters.known(counter)).filter(|it| *it != Known::UNKNOWN).unwrap_or(blank),
+                );
+            }
             use EpCounter::*;
             [SendWindow, SendWindowMax, RecvDepth, RecvDepthMax]
                 .into_iter()

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use aya_obj::generated::bpf_prog_type::BPF_PROG_TYPE_KPROBE;
@@ -75,10 +75,15 @@ pub struct Probes {
 /// Tells one loading of each probed module from another. None for one that is built in, absent, or on its way.
 pub type Loadings = [Option<u64>; MODULES.len()];
 
+/// The file that a loaded module has, and a built-in one does not.
+fn state_file(module: &str) -> PathBuf {
+    Path::new("/sys/module").join(module).join("initstate")
+}
+
 /// The modules as they are loaded now.
 pub fn loadings() -> Loadings {
     MODULES.map(|(_, name)| {
-        let state = Path::new("/sys/module").join(name).join("initstate");
+        let state = state_file(name);
         (fs::read(&state).ok()? == b"live\n").then_some(state.metadata().ok()?.ino())
     })
 }
@@ -90,7 +95,7 @@ pub fn all_counters() -> impl Iterator<Item = IaCounter> {
 
 /// Whether `name` is a module that is loaded, rather than built in or absent.
 fn is_loaded(name: &str) -> bool {
-    Path::new("/sys/module").join(name).join("initstate").exists()
+    state_file(name).exists()
 }
 
 /// Fills in the offsets that the probes of one module need.

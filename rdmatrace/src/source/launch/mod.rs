@@ -19,6 +19,7 @@ use procfs::process::Process;
 pub use self::child::{Child, Signals};
 use self::inherited::Inherited;
 pub use self::inherited::was_ignored;
+use super::process::memory::Memory;
 use crate::os::sudo_user::SudoUser;
 use crate::source::bpf::perf::{self, Lasts};
 
@@ -58,13 +59,14 @@ fn children(pid: u32) -> Vec<u32> {
     tasks.flat_map(|task| task.children().unwrap_or_default()).collect()
 }
 
-/// The pids of all that we have launched, and of their descendants.
-pub fn descendants() -> Vec<u32> {
-    let (mut found, mut next) = (children(process::id()), 0);
+/// The descendants of process `pid` that have a verbs device open.
+pub fn rdma_descendants(pid: u32) -> Vec<u32> {
+    let (mut found, mut next) = (children(pid), 0);
     while let Some(&pid) = found.get(next) {
         found.extend(children(pid));
         next += 1;
     }
+    found.retain(|pid| !Memory::device_fds_of(*pid).is_empty());
     found
 }
 

@@ -10,12 +10,13 @@ use std::{env, iter, process};
 use anyhow::Result;
 use nix::sys::stat::Mode;
 use nix::unistd::Gid;
-use procfs::process::Process;
+use procfs::process::{Process, Stat, Status};
 
 use super::inherited::{Inherited, limits_of};
 use crate::os::stream::stderr;
 use crate::os::sudo_user::SudoUser;
 use crate::source::capabilities;
+use crate::source::process_env::file;
 
 /// The variables that sudo sets by itself, besides those that begin with `SUDO_`.
 const SUDOS_OWN: [&str; 8] = ["PATH", "HOME", "USER", "LOGNAME", "SHELL", "MAIL", "TERM", "LANG"];
@@ -33,12 +34,14 @@ struct Ancestry {
 }
 
 fn ancestry(caller: SudoUser) -> Option<Ancestry> {
-    let parent = |child: &Process| Process::new(child.stat().ok()?.ppid).ok();
-    let is_sudo = |process: &Process| process.stat().is_ok_and(|stat| stat.comm == "sudo");
+    let parent = |child: &Process| Process::new(file::<Stat>(child, "stat")?.ppid).ok();
+    let is_sudo = |process: &Process| file::<Stat>(process, "stat").is_some_and(|stat| stat.comm == "sudo");
     let mut line = iter::successors(Process::myself().ok(), parent).peekable();
     let command = iter::from_fn(|| line.next_if(|process| !is_sudo(process))).last()?;
     let sudo = iter::from_fn(|| line.next_if(is_sudo)).last()?;
-    let is_callers = |process: &Process| process.status().is_ok_and(|it| it.ruid == caller.uid.as_raw());
+    let is_callers = |process: &Process| {
+        file::<Status>(process, "status").is_some_and(|it| it.ruid == caller.uid.as_raw())
+    };
     is_callers(&sudo).then(|| Ancestry { command, sudo, shell: line.next().filter(is_callers) })
 }
 
@@ -52,7 +55,7 @@ fn environment(ancestry: &Ancestry) -> Option<HashMap<OsString, OsString>> {
     Some(callers)
 }
 
-/// Sets `command` and `inherited` up to run as `sudo_user`, and says what cannot be had back.
+/// Sets `command` and `inherited` up to run as `caller`, and says what cannot be had back.
 pub fn undo(caller: SudoUser, command: &mut process::Command, inherited: &mut Inherited) -> Result<()> {
     let (ancestry, account, mut lost) = (ancestry(caller), caller.account()?, Vec::new());
     let mut groups: Vec<Gid> =
@@ -76,7 +79,7 @@ pub fn undo(caller: SudoUser, command: &mut process::Command, inherited: &mut In
     }
     let of_shell = |Ancestry { sudo, shell, .. }: Ancestry| {
         let shell = shell?;
-        Some((shell.status().ok()?, limits_of(shell.pid)?, limits_of(sudo.pid)?))
+        Some((file::<Status>(&shell, "status")?, limits_of(shell.pid)?, limits_of(sudo.pid)?))
     };
     match ancestry.and_then(of_shell) {
         Some((status, callers, sudos)) => {

@@ -10,7 +10,10 @@ use netlink_sys::protocols::NETLINK_RDMA;
 
 use super::wire::attribute::*;
 use super::wire::{self, Attributes, Kind};
+use procfs::process::Status;
+
 use crate::model::{IaCounter, IaValues, QpState, QpType};
+use crate::source::process::memory::proc_file;
 use crate::source::sysfs::DEVICES;
 
 /// The kernel fills a dump's datagrams up to this size.
@@ -75,7 +78,7 @@ struct Owners {
 
 impl Owners {
     fn of_thread(&mut self, thread: u32, earlier: &Self) -> Option<u32> {
-        let read = || Some(procfs::process::Process::new(thread as i32).ok()?.status().ok()?.tgid as u32);
+        let read = || Some(proc_file::<Status>(thread, "status")?.tgid as u32);
         *self
             .by_thread
             .entry(thread)

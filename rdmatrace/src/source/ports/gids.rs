@@ -1,35 +1,19 @@
-//! Gives each EP its own address, from the port and the GID index that its program chose.
+//! A port's table of GIDs.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use crate::model::{Id, Port};
-use crate::source::Source;
-use crate::source::draft::{Draft, edit};
+use crate::model::Port;
 use crate::source::sysfs::{self, DEVICES};
-use crate::source::targets::Targets;
-
-/// How long an entry of a GID table is taken to stay the same, which spares a read for each of many new QPs.
-const ENTRY_LIFE_NS: u64 = 1_000_000_000;
 
 /// A port, and an index in its GID table.
-type Place = (u8, Option<u8>);
+pub type Place = (u8, Option<u8>);
 /// A GID and its type.
-type Entry = Option<(Ipv6Addr, Option<String>)>;
+pub type Entry = Option<(Ipv6Addr, Option<String>)>;
 
-/// Fills in `gid`, `gid_type` and `lid`.
-#[derive(Debug)]
-pub struct Gids {
-    root: PathBuf,
-    /// What each EP was filled in from, and whether that gave a GID.
-    filled: HashMap<Id, (Place, bool)>,
-    /// By IA.
-    entries: HashMap<(Id, Place), Entry>,
-    entries_ns: u64,
-}
-
-fn entry(root: &Path, device: &str, (port, index): Place) -> Entry {
+/// The entry at that place on `device`, if it is in use.
+pub fn entry(root: &Path, device: &str, (port, index): Place) -> Entry {
     let (index, port) = (index?, root.join(DEVICES).join(device).join(format!("ports/{port}")));
     let gid: Ipv6Addr = sysfs::text(&port, &format!("gids/{index}"))?.parse().ok()?;
     (!gid.is_unspecified()).then(|| (gid, sysfs::text(&port, &format!("gid_attrs/types/{index}"))))
@@ -40,52 +24,4 @@ pub fn table(root: &Path, port: &Port) -> BTreeMap<u8, (Ipv6Addr, Option<String>
     (0..=u8::MAX)
         .filter_map(|index| Some((index, entry(root, &port.device, (port.port, Some(index)))?)))
         .collect()
-}
-
-impl Gids {
-    /// Reads from a target's own /sys, which alone shows the GIDs of its network namespace, or else from `root`.
-    pub fn new(root: PathBuf) -> Self {
-        Self { root, filled: HashMap::new(), entries: HashMap::new(), entries_ns: 0 }
-    }
-
-    /// Fills in the EP `id` if its port or GID index is new, or its GID was cleared.
-    /// A namespace may not outlive its process, so a source that learns of those between two frames calls this at once.
-    pub fn fill(&mut self, draft: &mut Draft, id: Id) -> Option<()> {
-        let world = &draft.world;
-        let ep = world.eps.get(&id)?;
-        let place = (ep.settings.port?, ep.settings.gid_index);
-        if self.filled.get(&id) == Some(&(place, ep.settings.gid.is_some())) {
-            return None;
-        }
-        if draft.now() > self.entries_ns + ENTRY_LIFE_NS {
-            self.entries.clear();
-            self.entries_ns = draft.now();
-        }
-        let ia = world.ias.get(&ep.ia)?;
-        let pid = world.processes.get(&ia.process).filter(|it| it.exited_ns.is_none()).and_then(|it| it.pid);
-        let entry = self.entries.entry((ia.id, place)).or_insert_with(|| {
-            let own = pid.map(|pid| PathBuf::from(format!("/proc/{pid}/root/sys")));
-            own.iter().chain([&self.root]).find_map(|root| entry(root, &ia.device, place))
-        });
-        let port = world.ports.values().find(|port| port.device == ia.device && port.port == place.0);
-        let lid = port.and_then(|port| port.lid);
-        let settings = &mut edit(&mut draft.world.eps, id)?.settings;
-        settings.lid = lid.or(settings.lid);
-        if let Some((gid, gid_type)) = entry.clone() {
-            (settings.gid, settings.gid_type) = (Some(gid), gid_type);
-        }
-        self.filled.insert(id, (place, settings.gid.is_some()));
-        Some(())
-    }
-}
-
-impl Source for Gids {
-    fn sample(&mut self, draft: &mut Draft, _: &mut Targets, _: bool) {
-        for id in draft.world.eps.keys().copied().collect::<Vec<_>>() {
-            self.fill(draft, id);
-        }
-        if self.filled.len() > draft.world.eps.len() {
-            self.filled.retain(|id, _| draft.world.eps.contains_key(id));
-        }
-    }
 }

@@ -7,22 +7,19 @@ use std::path::PathBuf;
 
 use tempfile::TempDir;
 
-use super::gids::Gids;
 use super::*;
-use crate::model::{Ep, PortGroup, PortMetric, Process, QpSettings};
-use crate::source::draft::edit;
-use crate::source::targets::Scope;
+use crate::model::{PortGroup, PortMetric, Reading};
 
-const INTERVAL: Duration = Duration::from_secs(3600);
+pub const INTERVAL: Duration = Duration::from_secs(3600);
 
 /// A tree with one active port, hca0/1, and its reader.
-struct Host {
-    root: TempDir,
+pub struct Host {
+    pub root: TempDir,
     tree: Tree,
 }
 
 impl Host {
-    fn with(files: &[(&str, &str)]) -> Self {
+    pub fn with(files: &[(&str, &str)]) -> Self {
         let root = TempDir::new().unwrap();
         let host = Self { tree: Tree::new(root.path().to_owned(), INTERVAL), root };
         host.write(&[("state", "4: ACTIVE")]);
@@ -30,11 +27,11 @@ impl Host {
         host
     }
 
-    fn path(&self, file: &str) -> PathBuf {
+    pub fn path(&self, file: &str) -> PathBuf {
         self.root.path().join(DEVICES).join("hca0/ports/1").join(file)
     }
 
-    fn write(&self, files: &[(&str, &str)]) {
+    pub fn write(&self, files: &[(&str, &str)]) {
         for (file, text) in files {
             fs::create_dir_all(self.path(file).parent().unwrap()).unwrap();
             fs::write(self.path(file), format!("{text}\n")).unwrap();
@@ -201,28 +198,6 @@ fn between_full_rounds_only_traffic_and_what_moves_is_read() {
 }
 
 #[test]
-fn ports_that_fall_vanish_or_appear_are_events() {
-    let host = Host::with(&[("counters/symbol_error", "7"), ("../../../hca1/ports/1/state", "4: ACTIVE")]);
-    let (mut draft, mut targets) = (Draft::default(), Targets::new(Scope::Host));
-    let mut ports = Ports::open(host.root.path(), INTERVAL).unwrap();
-    host.write(&[
-        ("state", "1: DOWN"),
-        ("counters/symbol_error", "2"),
-        ("../../../hca2/ports/1/state", "2: INIT"),
-    ]);
-    fs::remove_dir_all(host.path("../../../hca1")).unwrap();
-    ports.sample(&mut draft, &mut targets, true);
-    let frame = draft.publish();
-    let events =
-        Vec::from_iter(frame.events.iter().map(|event| format!("{}: {}", event.subject, event.what)));
-    assert_eq!(
-        events,
-        ["hca0 port 1: ACTIVE -> DOWN", "hca1 port 1: ACTIVE -> REMOVED", "hca2 port 1: appeared, INIT"]
-    );
-    assert_eq!(draft.world.health.gaps[0].id, "port-counters-reset");
-}
-
-#[test]
 fn a_device_that_goes_during_a_round_keeps_its_totals() {
     let mut host = Host::with(&[("counters/port_xmit_data", "0")]);
     host.after(&[]);
@@ -237,34 +212,7 @@ fn a_device_that_goes_during_a_round_keeps_its_totals() {
 fn a_root_that_is_no_sysfs_is_refused_with_the_remedy() {
     let host = Host::with(&[]);
     for wrong in [host.path("missing"), host.path("state"), host.root.path().join(DEVICES)] {
-        let error = format!("{:#}", Ports::open(&wrong, INTERVAL).err().unwrap());
+        let error = format!("{:#}", open(&wrong, INTERVAL).err().unwrap());
         assert!(error.contains("--sysfs-root") && error.contains(wrong.to_str().unwrap()), "{error}");
     }
-}
-
-#[test]
-fn an_ep_gets_the_gid_at_its_index() {
-    let host = Host::with(&[
-        ("gids/1", "0000:0000:0000:0000:0000:ffff:c000:0201"),
-        ("gid_attrs/types/1", "RoCE v2"),
-        ("gids/2", "0000:0000:0000:0000:0000:0000:0000:0000"),
-    ]);
-    let mut draft = Draft::default();
-    let process = draft.add_process(Process::default());
-    let ia = draft.ia(process, "hca0");
-    let [used, empty] = [1, 2].map(|index| {
-        let settings = QpSettings { port: Some(1), gid_index: Some(index), ..QpSettings::default() };
-        draft.add_ep(Ep { ia, settings, ..Ep::default() })
-    });
-    let mut gids = Gids::new(host.root.path().to_owned());
-    for _connection in 0..2 {
-        edit(&mut draft.world.eps, used).unwrap().settings.gid = None;
-        gids.sample(&mut draft, &mut Targets::new(Scope::Host), false);
-    }
-    let settings = &draft.world.eps[&used].settings;
-    assert_eq!(
-        (settings.gid, settings.gid_type.as_deref()),
-        ("::ffff:192.0.2.1".parse().ok(), Some("RoCE v2"))
-    );
-    assert_eq!(draft.world.eps[&empty].settings.gid, None);
 }

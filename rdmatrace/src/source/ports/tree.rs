@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::counter::CounterFile;
 use crate::model::{PORT_REMOVED, Port, PortGroup, PortMetric};
-use crate::source::draft::monotonic_ns;
+use crate::source::clock::monotonic_ns;
 use crate::source::paced::Pace;
 use crate::source::sysfs::{self, DEVICES};
 

@@ -2,14 +2,61 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
+use std::ffi::CStr;
 use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::FileExt;
+use std::io::{self, IoSliceMut};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps};
 use procfs::{FromRead, ProcError};
 use zerocopy::{FromBytes, IntoBytes};
+
+/// Memory that may change, or go, between any two reads.
+pub trait Peek {
+    /// Fills `bytes` from `address`.
+    fn peek(&self, address: u64, bytes: &mut [u8]) -> Option<()>;
+
+    /// The `len` bytes at `address`.
+    fn bytes(&self, address: u64, len: u64) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; len as usize];
+        self.peek(address, &mut bytes).map(|()| bytes)
+    }
+}
+
+impl dyn Peek + '_ {
+    /// The value at `address`.
+    pub fn get<T: FromBytes + IntoBytes>(&self, address: u64) -> Option<T> {
+        let mut value = T::new_zeroed();
+        self.peek(address, value.as_mut_bytes()).map(|()| value)
+    }
+}
+
+impl<F: Fn(u64, &mut [u8]) -> Option<()>> Peek for F {
+    fn peek(&self, address: u64, bytes: &mut [u8]) -> Option<()> {
+        self(address, bytes)
+    }
+}
+
+/// This way reads shared rings too, and can never reach a device's registers. It goes by the pid: see [`Memory::is_gone`].
+impl Peek for Memory {
+    fn peek(&self, address: u64, bytes: &mut [u8]) -> Option<()> {
+        let (len, pid) = (bytes.len(), Pid::from_raw(self.pid as i32));
+        let read = process_vm_readv(
+            pid,
+            &mut [IoSliceMut::new(bytes)],
+            &[RemoteIoVec { base: address as usize, len }],
+        );
+        (read == Ok(len)).then_some(())
+    }
+}
+
+/// A device's name, from the bytes of `ibv_device.name`.
+pub fn device_name(words: &[u64; 8]) -> String {
+    CStr::from_bytes_until_nul(words.as_bytes()).map_or("unknown".into(), CStr::to_string_lossy).into_owned()
+}
 
 /// One address space. After an exec it is gone, and every read fails.
 pub struct Memory {
@@ -40,6 +87,11 @@ pub fn proc_text(pid: u32, file: &str) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}"))?).into_owned())
 }
 
+/// What `file` in the /proc folder of process `pid` says. A name in it may be any bytes.
+pub fn proc_file<T: FromRead>(pid: u32, file: &str) -> Option<T> {
+    T::from_read(proc_text(pid, file).ok()?.as_bytes()).ok()
+}
+
 /// The ids of the threads of process `pid`.
 pub fn threads(pid: u32) -> io::Result<Vec<u32>> {
     let entries = fs::read_dir(format!("/proc/{pid}/task"))?.flatten();
@@ -64,7 +116,7 @@ impl Memory {
 
     /// Reads the list of mappings anew. Once they are gone the old list stays, for the calls still to be answered.
     pub fn refresh(&mut self) -> Result<(), ProcError> {
-        let maps = MemoryMaps::from_file(self.proc("maps"))?.0;
+        let maps = MemoryMaps::from_read(proc_text(self.pid, "maps")?.as_bytes())?.0;
         if !maps.is_empty() && !self.is_gone() {
             self.maps = maps;
             self.files.get_mut().clear();
@@ -140,7 +192,15 @@ impl Memory {
 
     /// A path to the file of `map` that works across namespaces, and after the file is deleted or replaced.
     pub fn path_of(&self, map: &MemoryMap) -> PathBuf {
-        self.proc(&format!("map_files/{:x}-{:x}", map.address.0, map.address.1))
+        let mapped = self.proc(&format!("map_files/{:x}-{:x}", map.address.0, map.address.1));
+        // Only root may follow that. Others can have the file by its name, while that is still the same file.
+        if let (Err(_), MMapPath::Path(path)) = (fs::metadata(&mapped), &map.pathname)
+            && let Ok(path) = path.strip_prefix("/").map(|path| self.proc("root").join(path))
+            && fs::metadata(&path).is_ok_and(|file| file.ino() == map.inode)
+        {
+            return path;
+        }
+        mapped
     }
 
     /// The bytes of the name of the device that the context at `address` has open.

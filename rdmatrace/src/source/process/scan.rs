@@ -77,8 +77,13 @@ impl Scan {
         !self.missing.is_empty()
     }
 
-    /// Reads on until `deadline`.
-    pub fn advance(&mut self, memory: &Memory, deadline: Instant) -> Found {
+    /// Reads on until `deadline`. `also` gets each run of words that is read, with its address.
+    pub fn advance(
+        &mut self,
+        memory: &Memory,
+        deadline: Instant,
+        mut also: impl FnMut(u64, &[u64]),
+    ) -> Found {
         let mut found = Found::default();
         let mut words = vec![0_u64; PIECE_BYTES as usize / 8];
         while let Some((range, front)) = self.rest.pop_front() {
@@ -92,6 +97,7 @@ impl Scan {
                 let words = &mut words[..(run.end - run.start) as usize / 8];
                 if memory.read_into(run.start, words).is_some() {
                     self.search(memory, run.start, words, &mut found);
+                    also(run.start, words);
                 }
             }
             if Instant::now() >= deadline {
@@ -173,7 +179,7 @@ fn is_state_and_type(word: u64) -> bool {
 }
 
 /// Whether `qp` has a plausible number, and its PD and CQs name its context.
-fn is_qp(memory: &Memory, qp: &verbs::Qp) -> bool {
+pub fn is_qp(memory: &Memory, qp: &verbs::Qp) -> bool {
     let names_context = |address| memory.read(address) == Some(qp.context);
     // Only InfiniBand and RoCE reserve number 0, and not EFA, whose QPs are of these types.
     let may_be_zero = matches!(QpType::from(qp.qp_type), QpType::Ud | QpType::Driver);

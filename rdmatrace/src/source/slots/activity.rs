@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rdmatrace_common::buckets::SIZE;
 use rdmatrace_common::count::{is_written, piece_of};
 use rdmatrace_common::request::{self, WrBits};
-use rdmatrace_common::tables::{self, MAX_RING, Qp, Timing, matching, signaling};
+use rdmatrace_common::tables::{self, MAX_RING, Qp, Timing, signaling};
 use rdmatrace_common::verbs::{GRH_BYTES, opcode};
 use rdmatrace_common::word::Word;
 
@@ -34,7 +34,8 @@ impl Clock {
         Request {
             posted_ns: self.moment(request.stamp_ns),
             opcode: u32::from(shape.opcode()).into(),
-            wr_id: request.wr_id,
+            found: false,
+            wr_id: Some(request.wr_id),
             length: shape.bytes() as u32,
             sges: shape.sges() as u32,
             signaled: is_signaled(slot, shape),
@@ -73,7 +74,7 @@ pub fn capacity_bytes(slot: &Qp) -> Option<(u32, u32)> {
 
 /// What `ep` has done by `slot`. `old` is the reading before, and has what other sources know.
 pub fn read(clock: Clock, slot: &Qp, ep: &Ep, old: &EpActivity) -> EpActivity {
-    let is_sure = slot.matching.get() == matching::SURE;
+    let is_sure = slot.is_matched();
     let latency = |((kind, _), timing): (&(Timed, &str), &Timing)| {
         let before =
             || old.latency.iter().find_map(|old| old.get(kind)).map_or(&[][..], |old| &old.buckets.0);
@@ -97,6 +98,9 @@ pub fn read(clock: Clock, slot: &Qp, ep: &Ep, old: &EpActivity) -> EpActivity {
             .then(|| Timed::ALL.iter().zip(&slot.timings).filter_map(latency).collect::<BTreeMap<_, _>>()),
         oldest_ns: (is_sure && slot.head.get() > slot.tail.get()).then(|| clock.moment(slot.oldest_ns.get())),
         waiting: None,
+        waiting_is_done: None,
+        open_requests: Vec::new(),
+        queued_ns: None,
         recv_capacity_bytes: capacity_bytes(slot),
         trouble: trouble(clock, slot, old.trouble.as_deref()).map(Box::new),
     }
@@ -106,9 +110,13 @@ fn counters(slot: &Qp, ep: &Ep, mut values: EpValues) -> EpValues {
     COUNTED.iter().for_each(|counter| values.set(*counter, Some(slot.cell(*counter).get())));
     let cell = |counter| slot.cell(counter).get();
     let posts = slot.posts();
+    values.set(Posts, Some(posts));
+    // What was learnt of a QP's signaling stands only while its completions fit its requests.
     match slot.signaling.get() {
+        _ if cell(PostSignaled) == posts => {}
+        _ if slot.identity.late.is_set() && !slot.is_matched() => values.doubt(&[PostSignaled]),
         signaling::ALL => values.set(PostSignaled, Some(posts)),
-        signaling::UNKNOWN if cell(PostSignaled) != posts => values.set(PostSignaled, None),
+        signaling::UNKNOWN => values.doubt(&[PostSignaled]),
         _ => {}
     }
     if ep.kind == QpType::Ud {
@@ -130,17 +138,20 @@ fn counters(slot: &Qp, ep: &Ep, mut values: EpValues) -> EpValues {
     }
     let is_late = slot.identity.late.is_set();
     // A QP that has posted nothing since we came may be stuck on what it posted before.
-    let knows_window = slot.matching.get() == matching::SURE && (!is_late || posts > 0);
+    let knows_window = slot.is_matched() && (!is_late || posts > 0);
     let (window, depth) = (slot.head.get().saturating_sub(slot.tail.get()), slot.recv_depth());
     values.set(SendWindow, knows_window.then_some(window));
-    values.set(SendWindowMax, knows_window.then_some(slot.window_max.get()));
+    values.set(
+        SendWindowMax,
+        Known::from(knows_window.then_some(slot.window_max.get())).whole_if(!slot.agreements.is_set()),
+    );
     values.set(RecvDepth, (!is_late).then_some(depth));
     values.set(RecvDepthMax, (!is_late).then_some(slot.recv_depth_max.get()));
     values
 }
 
 fn trouble(clock: Clock, slot: &Qp, old: Option<&QpErrors>) -> Option<QpErrors> {
-    let is_sure = slot.matching.get() == matching::SURE;
+    let is_sure = slot.is_matched();
     let failure = |failure: &tables::Failure| {
         let request = Some(failure.request.get()).filter(|request| request.shape.has(WrBits::PRESENT));
         let all_sends_seen = is_sure && !slot.identity.late.is_set();
@@ -148,7 +159,8 @@ fn trouble(clock: Clock, slot: &Qp, old: Option<&QpErrors>) -> Option<QpErrors> 
             time_ns: clock.moment(failure.time_ns.get()),
             status: Status(failure.status.get() as u32),
             vendor_error: failure.vendor_error.get().checked_sub(1).map(|error| error as u32),
-            wr_id: failure.request.wr_id.get(),
+            found: false,
+            wr_id: Some(failure.request.wr_id.get()),
             receive: if request.is_some() { Some(false) } else { all_sends_seen.then_some(true) },
             request: request.map(|request| clock.request(slot, request)),
             ambiguous: failure.ambiguous.is_set(),
@@ -193,7 +205,7 @@ pub fn waiting(
     });
     let mut due =
         outstanding.filter(|request| is_signaled(slot, request.shape) && !request.shape.has(WrBits::DONE));
-    (slot.matching.get() != matching::LOST).then(|| due.next())?.map(|request| clock.request(slot, request))
+    slot.is_matched().then(|| due.next())?.map(|request| clock.request(slot, request))
 }
 
 /// Makes null what depends on the kind and length of each receive.
@@ -226,13 +238,6 @@ pub fn forget_sends(activity: &mut EpActivity) {
         .iter_mut()
         .flat_map(|trouble| [&mut trouble.first_refusal, &mut trouble.last_refusal]);
     refusals.flatten().for_each(|refusal| (refusal.depth, refusal.signaled) = (None, None));
-}
-
-/// Makes null all that depends on verbs calls of the data path.
-pub fn forget_all(activity: &mut EpActivity) {
-    forget_sends(activity);
-    forget_receives(activity);
-    COUNTED.iter().for_each(|counter| activity.counters.set(*counter, None));
 }
 
 #[cfg(test)]

@@ -9,14 +9,18 @@ use zerocopy::FromZeros;
 
 use super::activity::{self, Clock};
 use super::unknowns::Unknowns;
+use crate::model::GapKind;
 use crate::model::{
     Counter, EpActivity, EpCounter, EvdCounter, EventKind, Id, QpErrors, QpState, QpType, SrqCounter,
 };
+use crate::source::clock::monotonic_ns;
 use crate::source::control::objects::{Objects, Reading};
-use crate::source::draft::{Draft, edit, monotonic_ns};
+use crate::source::draft::{Draft, edit};
 
 /// How long a queue must stand still before its oldest request is looked up.
 const STILL_NS: u64 = 50_000_000;
+/// The completions after which a QP whose requests are still not matched is worth a word.
+const PATIENCE: u64 = 4096;
 /// How long after its wrapper gave a queue a slot the call that made it may take to return.
 const RETURN_NS: u64 = 1_000_000_000;
 
@@ -130,6 +134,7 @@ pub fn qp(
     let moving = [
         &slot.head,
         &slot.tail,
+        &slot.signaling,
         &slot.recv_dropped,
         &slot.failures[0].time_ns,
         &slot.failures[0].vendor_error,
@@ -150,7 +155,9 @@ pub fn qp(
         let waiting = is_still.then(|| activity::waiting(clock, slot, ring)).flatten();
         if key.number == Key::SRQ {
             srq(draft, id, slot);
-        } else if let (Some(ep), Some(old)) = (draft.world.eps.get(&id), draft.world.activity.get_mut(&id)) {
+        } else if let (Some(ep), Some(old)) = (draft.world.eps.get(&id), draft.world.activity.get_mut(&id))
+            && (ep.visible || slot.posts() > 0)
+        {
             let mut new = EpActivity { waiting, ..activity::read(clock, slot, ep, old) };
             if is_unread {
                 activity::forget_receive_kinds(&mut new);
@@ -164,7 +171,7 @@ pub fn qp(
                 follow_up(draft, id, slot, old.trouble.as_deref().cloned().unwrap_or_default());
             }
         }
-        notes(draft, slot, is_unread);
+        notes(draft, objects.pid, slot, is_unread);
     }
     remember(objects, &slot.identity, reading, is_over)
 }
@@ -201,28 +208,38 @@ fn follow_up(draft: &mut Draft, id: Id, slot: &Qp, old: QpErrors) -> Option<()> 
     None
 }
 
-fn notes(draft: &mut Draft, slot: &Qp, is_unread: bool) {
-    let health = &mut draft.world.health;
+fn notes(draft: &mut Draft, pid: u32, slot: &Qp, is_unread: bool) {
     if slot.cells[cell::UNREAD].is_set() {
-        health.miss("unread", "some requests could not be read whole, or came in a list of more than 65,536");
+        let detail = format!(
+            "in process {pid}, some requests could not be read whole, or came in a list of more than 65,536"
+        );
+        draft.miss(GapKind::Unread, Some(pid), detail);
     }
+    let mut note = |kind: GapKind, what: &str| {
+        if !draft.world.health.has(kind, Some(pid)) {
+            draft.world.health.note_of(
+                kind,
+                Some(pid),
+                format!("in process {pid}, QP {} {what}", slot.identity.key().number),
+            );
+        }
+    };
     if is_unread {
-        health.note(
-            "fields-unread",
-            "after ibv_start_poll the program does not read the opcode, length and flags of its receives, \
-             so their kinds and bytes are unknown; `--engine inline` can read them",
+        note(
+            GapKind::FieldsUnread,
+            "has receives whose opcode, length and flags the program does not read after ibv_start_poll, so their \
+             kinds and bytes are unknown; `--engine inline` can read them",
         );
     }
     match slot.matching.get() {
-        matching::LOST => health.note(
-            "timing-lost",
-            "a QP had more requests outstanding than its ring holds, or a completion fitted none, so its \
-             latency and send window are unknown",
+        matching::LOST => note(
+            GapKind::TimingLost,
+            "had more requests outstanding than its ring holds, or a completion that fitted none, so its latency is unknown",
         ),
-        matching::UNSURE if slot.cell(EpCounter::SendCompletions).get() > 2 => health.note(
-            "timing-unsure",
-            "a QP was busy when we attached and repeats one wr_id, so its latency and send window are \
-             unknown; launch the program with `--` to see them",
+        matching::UNSURE if slot.cell(EpCounter::SendCompletions).get() > PATIENCE => note(
+            GapKind::TimingUnsure,
+            "may have had requests in flight when we attached, and its queue has not shown which, so its latency is \
+             unknown; launch the program with `--` to see it",
         ),
         _ => {}
     }

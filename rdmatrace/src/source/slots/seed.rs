@@ -7,7 +7,7 @@ use rdmatrace_common::tables::{Cq, Key};
 use rdmatrace_common::verbs;
 use zerocopy::FromZeros;
 
-use crate::source::draft::monotonic_ns;
+use crate::source::clock::monotonic_ns;
 use crate::source::uprobes::programs::Programs;
 
 /// The address, the context and the members of each CQ, from all the `qps` of a process.

@@ -8,20 +8,19 @@ use rdmatrace_common::tables::{CHUNK_REQUESTS, Chunk, Identity};
 
 use super::tracee::Tracee;
 use super::{Kit, losses};
-use crate::model::{Counter, EvdCounter};
 use crate::source::control::objects::Objects;
 use crate::source::datapath::DataPath;
 use crate::source::draft::Draft;
 use crate::source::slots::read::{cq, qp};
 use crate::source::slots::unknowns::{self, Unknowns};
-use crate::source::slots::{POLL_COUNTERS, WAIT_COUNTERS};
+use crate::source::slots::{CALL_COUNTERS, POLL_COUNTERS, WAIT_COUNTERS};
 
 /// Reads every slot in the kernel. Those of the process `gone` are freed, as are those of destroyed queues.
 ///
 /// Tells whether a completion was caught half read, which only another reading can tell from one that never will be.
 pub fn all(kit: &Kit, tracees: &mut HashMap<u32, Tracee>, draft: &mut Draft, gone: Option<u32>) -> bool {
     let (programs, mut unknowns) = (&kit.programs, Unknowns::default());
-    let in_kernel = if programs.settings.data_path != 0 { EvdCounter::ALL } else { WAIT_COUNTERS };
+    let in_kernel = if programs.settings.data_path != 0 { CALL_COUNTERS } else { WAIT_COUNTERS };
     let free = |identity: &Identity, is_over: bool| {
         let (key, is_over) = (identity.key(), is_over || gone == Some(identity.key().pid));
         if is_over && programs.index.get(key) == Some(identity.id.get() as u32) {
@@ -110,7 +109,7 @@ pub fn forget_process(kit: &mut Kit, draft: &mut Draft, pid: u32, had_objects: b
         programs.parked.retain(|point, frame| {
             let is_left = point.pid == u64::from(pid);
             if is_left && frame.call.header.code != u64::from(Role::Wait.with(0).code()) {
-                super::abandoned(draft);
+                super::abandoned(draft, Some(pid));
             }
             !is_left
         });

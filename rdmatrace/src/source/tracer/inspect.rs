@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use crate::source::control;
 use crate::source::process::memory::Memory;
+use crate::source::process::memory::device_name;
 use crate::source::process::scan::Scan;
 use crate::source::uprobes::programs::Programs;
 use crate::source::uprobes::{self, check_kernel, check_target};
@@ -37,12 +37,12 @@ pub fn inspect(pid: u32) -> Result<Inspection> {
     let mut memory = Memory::open(pid).context("cannot read its memory").map_err(uprobes::explain)?;
     memory.refresh().context("cannot read its mappings")?;
     let Some(mut scan) = Scan::begin(&memory) else { return Ok(Inspection::default()) };
-    let found = scan.advance(&memory, Instant::now() + SCAN_TIME);
+    let found = scan.advance(&memory, Instant::now() + SCAN_TIME, |_, _| ());
     let mut qps: BTreeMap<String, BTreeSet<u32>> = BTreeMap::new();
     for context in found.contexts {
         let Some(name) = memory.device_name(context) else { continue };
         let own = found.qps.iter().filter(|(_, qp)| qp.context == context);
-        qps.entry(control::device_name(&name)).or_default().extend(own.map(|(_, qp)| qp.qp_num));
+        qps.entry(device_name(&name)).or_default().extend(own.map(|(_, qp)| qp.qp_num));
     }
     Ok(Inspection { qps, lacks_a_context: scan.lacks_a_context(), is_partial: !scan.is_finished() })
 }

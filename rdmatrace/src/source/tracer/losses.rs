@@ -5,37 +5,38 @@ use rdmatrace_common::tables::{MAX_QUEUES, Shared};
 
 use super::Kit;
 use super::tracee::Tracee;
+use crate::model::GapKind;
 use crate::source::datapath::inline;
 use crate::source::draft::Draft;
 
 /// Puts what an engine could not count in `health`.
-fn shared_losses(shared: &Shared, max_queues: usize, draft: &mut Draft) {
+fn shared_losses(shared: &Shared, max_queues: usize, pid: Option<u32>, draft: &mut Draft) {
     let (unread, unlisted) = (shared.unread_calls.get(), shared.unlisted_calls.get());
     if unread > 0 {
-        draft.world.health.miss("unread-calls", format!("the arguments of {unread} calls could not be read"));
+        draft.miss(GapKind::UnreadCalls, pid, format!("the arguments of {unread} calls could not be read"));
     }
     if unlisted > 0 {
         let detail = format!(
             "{unlisted} calls were not counted, because the tables are full: they hold {max_queues} QPs, \
              as many CQs, and 16384 threads"
         );
-        draft.world.health.miss("tables-full", detail);
+        draft.miss(GapKind::TablesFull, pid, detail);
     }
 }
 
 /// Puts what the probes could not count in `health`, with what they cost.
 pub fn in_kernel(kit: &mut Kit, draft: &mut Draft) {
     let globals = &kit.programs.globals;
-    shared_losses(&globals.shared, MAX_QUEUES as usize, draft);
+    shared_losses(&globals.shared, MAX_QUEUES as usize, None, draft);
     if globals.abandoned_calls.is_set() {
-        super::abandoned(draft);
+        super::abandoned(draft, None);
     }
     if globals.lost_calls.is_set() {
         let detail = format!(
             "{} control calls came faster than we could read them, and are not counted",
             globals.lost_calls.get()
         );
-        draft.world.health.miss("calls-lost", detail);
+        draft.miss(GapKind::CallsLost, None, detail);
     }
     let in_probes = kit.cost.total_ns(&kit.programs, &mut kit.linker, &kit.images);
     draft.world.health.cost_ns = match kit.programs.settings.data_path {
@@ -47,19 +48,21 @@ pub fn in_kernel(kit: &mut Kit, draft: &mut Draft) {
 
 /// Puts what the wrappers inside `tracee` could not count in `health`.
 pub fn inside(tracee: &Tracee, table: &Table, draft: &mut Draft) {
-    shared_losses(&table.shared, QUEUES_MAX, draft);
-    let (health, pid) = (&mut draft.world.health, tracee.objects.pid);
+    shared_losses(&table.shared, QUEUES_MAX, Some(tracee.objects.pid), draft);
+    let pid = tracee.objects.pid;
     if table.races.is_set() {
-        health.miss(
-            "counts-raced",
+        draft.miss(
+            GapKind::CountsRaced,
+            Some(pid),
             format!(
                 "in process {pid}, a thread stood still for too long while it counted, and counts may be lost"
             ),
         );
     }
     if table.forked_calls.is_set() && tracee.is_launched {
-        health.miss(
-            "forked",
+        draft.miss(
+            GapKind::Forked,
+            Some(pid),
             format!(
                 "a child of process {pid} uses queues that it inherited, which only `--engine probe` counts"
             ),

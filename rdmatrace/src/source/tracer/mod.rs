@@ -11,17 +11,21 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use procfs::process::Stat;
 use rdmatrace_common::calls::Call;
 use rdmatrace_common::functions::{Function, Role};
 
 use self::tracee::Tracee;
 use super::arch::entry;
+use super::clock::monotonic_ns;
 use super::control::connections::Connections;
 use super::datapath::{DataPath, inline};
-use super::draft::{Draft, monotonic_ns};
-use super::ports::gids::Gids;
+use super::draft::Draft;
+use super::merge::gids::Gids;
 use super::process::image::Images;
-use super::process::memory::Memory;
+use super::process::memory::{Memory, proc_file};
+use super::queues::Reading;
+use super::queues::facts::ProcessFacts;
 use super::targets::Targets;
 use super::uprobes::cost::Cost;
 use super::uprobes::holds::Holds;
@@ -29,9 +33,10 @@ use super::uprobes::hooks::Plan;
 use super::uprobes::programs::Programs;
 use super::uprobes::{self, Linker};
 use super::{control, launch};
-use crate::model::{Engine, EpValues, EvdCounter, EvdValues, Id, SrqValues};
+use crate::model::GapKind;
+use crate::model::{Engine, EpValues, EvdCounter, EvdValues, Id, SrqCounter, SrqValues};
 
-/// A QP that makes no call for this long after the attach is taken to have had nothing outstanding.
+/// How long the queues must stand still once the hooks are in, so that no call which began before is still to move them.
 const QUIET: Duration = Duration::from_millis(20);
 /// Slots are collected early once this many queues were destroyed, so that the tables cannot fill with dead ones.
 const DESTROYED_PER_COLLECTION: usize = 2048;
@@ -54,17 +59,19 @@ fn came_late(draft: &mut Draft, pid: u32, what: &str, is_launched: bool) {
         true => "it does not wait for a tracer that is stopped or very slow",
         false => "launch it with `--` to count from the first call",
     };
-    draft.world.health.miss(
-        "hooked-late",
+    draft.miss(
+        GapKind::HookedLate,
+        Some(pid),
         format!("process {pid} may have called {what} before we had hooked that; {remedy}"),
     );
 }
 
-fn abandoned(draft: &mut Draft) {
-    draft
-        .world
-        .health
-        .miss("unwound", "a verbs call was left by an exception or by longjmp, and is not counted");
+fn abandoned(draft: &mut Draft, pid: Option<u32>) {
+    draft.miss(
+        GapKind::Unwound,
+        pid,
+        "a verbs call was left by an exception or by longjmp, and is not counted",
+    );
 }
 
 /// How long the answer to `call` may be put off for the sake of others, if at all.
@@ -77,8 +84,7 @@ fn patience(call: &Call, role: Role) -> Option<u8> {
 }
 
 fn has_exited(pid: u32) -> bool {
-    let stat = procfs::process::Process::new(pid as i32).and_then(|process| process.stat());
-    stat.map_or(true, |stat| stat.state == 'Z' && stat.num_threads == 1)
+    proc_file::<Stat>(pid, "stat").is_none_or(|stat| stat.state == 'Z' && stat.num_threads == 1)
 }
 
 /// An exec makes our calls fail a little before it shows in any other way.
@@ -123,16 +129,21 @@ impl Tracer {
     pub fn load(engine: Engine, launches: bool, draft: &mut Draft) -> Result<Self> {
         uprobes::check_kernel()?;
         let is_probed = DataPath::new(engine).is_probed();
-        let programs = Programs::load(is_probed, launches).map_err(uprobes::explain)?;
+        let mut programs = Programs::load(is_probed, launches).map_err(uprobes::explain)?;
         control::COUNTED.iter().for_each(|counter| draft.blank_ia.set(*counter, Some(0)));
         (draft.blank_ep, draft.blank_srq) = (EpValues::ZERO, SrqValues::ZERO);
         draft.blank_evd = EvdValues::ZERO;
         draft.blank_evd.set(EvdCounter::CmEvents, None);
+        draft.blank_evd.set(EvdCounter::Unpolled, None);
+        draft.blank_srq.set(SrqCounter::SrqDepth, None);
         if programs.settings.offsets.voluntary_switches == 0 {
             draft.blank_evd.set(EvdCounter::WaitsBlocked, None);
             let detail =
                 "the kernel has no BTF, so waits_blocked and the errno of failed creations are unknown";
-            draft.world.health.note("no-btf", detail);
+            draft.world.health.note(GapKind::NoBtf, detail);
+        }
+        if !launches {
+            programs.load_uprobes().map_err(uprobes::explain)?;
         }
         let mut holds = Holds::new(programs.globals.clone());
         if launches || !is_probed {
@@ -163,7 +174,6 @@ impl Tracer {
 
     /// Starts on the running processes `pids`, which are listed already, and returns once they are counted.
     pub async fn attach(&mut self, draft: &mut Draft, targets: &mut Targets, pids: &[u32]) -> Result<()> {
-        self.kit.programs.load_uprobes().map_err(uprobes::explain)?;
         // One that exits or executes meanwhile is no error: it gets its report like any other.
         for (pid, id) in pids.iter().filter_map(|pid| Some((*pid, draft.process(*pid)?))) {
             let began = Instant::now();
@@ -182,11 +192,23 @@ impl Tracer {
                 attached => tracee.report(draft, attached),
             }
         }
-        for tracee in self.tracees.values_mut() {
-            tracee.retarget(&self.kit, |target| target.quiet_ns = monotonic_ns() + QUIET.as_nanos() as u64);
-            tracee.begin_counting();
-        }
+        self.tracees.values_mut().for_each(Tracee::begin_counting);
         self.await_quiet(draft, targets).await
+    }
+
+    /// When the first of the processes that it has attached to had its data path hooked.
+    pub fn hooked_ns(&self) -> Option<u64> {
+        self.tracees.values().map(Tracee::hooked_ns).filter(|ns| *ns != 0).min()
+    }
+
+    /// Tells the counting what the queues of each process show: where they are, and whether they are all idle.
+    pub fn learn(&mut self, reading: &Reading) {
+        let facts: HashMap<Id, &ProcessFacts> = reading.iter().map(|(id, facts)| (*id, facts)).collect();
+        for tracee in self.tracees.values_mut() {
+            if let Some(facts) = facts.get(&tracee.id) {
+                tracee.learn(&self.kit, facts);
+            }
+        }
     }
 
     /// Answers calls until QPs that were idle at the attach can be told from busy ones, and a busy process is rid of
@@ -220,15 +242,14 @@ impl Tracer {
                 |range: &Range<u64>| Ok(range.start + u64::from(entry::place(&libc.code(range)?, 4).offset));
             linker.inheritable(program, &libc, &libc.asprintf.iter().map(site).collect::<Result<Vec<u64>>>()?)
         });
-        let (health, cause) =
-            (&mut draft.world.health, "this kernel gives BPF no hook on the opening of files");
+        let cause = "this kernel gives BPF no hook on the opening of files";
         match &event {
-            Ok(_) => health.note(
-                "no-gate",
+            Ok(_) => draft.world.health.note(
+                GapKind::NoGate,
                 format!("{cause}, so a process with a C library of its own, as in a container, is found only at the next sample"),
             ),
-            Err(error) => health.miss(
-                "no-gate",
+            Err(error) => draft.miss(
+                GapKind::NoGate, None,
                 format!("{cause}, and {error:#}, so the command's processes are found only at the next sample"),
             ),
         }
@@ -261,7 +282,7 @@ impl Tracer {
 
     /// Gives the child `pid`, which has just returned from `fork`, the probes of its parent.
     fn inherit(&mut self, pid: u32) -> Result<()> {
-        let parent = procfs::process::Process::new(pid as i32)?.stat()?.ppid as u32;
+        let parent = proc_file::<Stat>(pid, "stat").context("it has exited")?.ppid as u32;
         let plan = self.tracees.get(&parent).map(Tracee::plan).or_else(|| self.orphans_plan.clone());
         let (plan, child) = plan.zip(self.tracees.get_mut(&pid)).context("its parent is not known")?;
         child.inherit(&mut self.kit, plan)
@@ -296,9 +317,6 @@ impl Tracer {
             self.kit.programs.targets.remove(pid);
             self.kit.linker.close(tracee.into_links());
             self.kit.images.trim();
-        }
-        while let Some((_, links)) = self.fork_links.pop_front_if(|(since, _)| since.elapsed() > FORK_TIME) {
-            self.kit.linker.close(links);
         }
     }
 
@@ -374,7 +392,7 @@ impl Tracer {
         if is_arrival && let Err(error) = self.adopt(draft, targets, pid) {
             log::debug!("cannot trace process {pid}: {error:#}");
             if may_use_queues {
-                draft.world.health.miss("probe-failed", format!("in process {pid}: {error:#}"));
+                draft.miss(GapKind::ProbeFailed, Some(pid), format!("in process {pid}: {error:#}"));
             }
         }
         let answered = match function.role {
@@ -404,7 +422,11 @@ impl Tracer {
             && let Err(error) = tracee.follow_forks(&mut self.kit)
             && !tracee.memory.is_gone()
         {
-            draft.world.health.note("forks-unseen", format!("in process {pid}: {error:#}"));
+            draft.world.health.note_of(
+                GapKind::ForksUnseen,
+                Some(pid),
+                format!("in process {pid}: {error:#}"),
+            );
         }
         self.destroyed += tracee.objects.take_destroyed();
         if self.destroyed >= DESTROYED_PER_COLLECTION {
@@ -422,14 +444,16 @@ impl Tracer {
     pub fn sample(&mut self, draft: &mut Draft, targets: &mut Targets, last: bool) {
         self.drain(draft, targets);
         if self.kit.programs.gate.is_none() && self.kit.programs.settings.launches != 0 {
-            for pid in launch::descendants().into_iter().filter(|pid| !Memory::device_fds_of(*pid).is_empty())
-            {
+            for pid in launch::rdma_descendants(std::process::id()) {
                 let _ = self.adopt(draft, targets, pid);
             }
         }
         for tracee in self.tracees.values_mut() {
             let audited = tracee.audit(&mut self.kit, draft);
             tracee.report(draft, audited);
+        }
+        while let Some((_, links)) = self.fork_links.pop_front_if(|(since, _)| since.elapsed() > FORK_TIME) {
+            self.kit.linker.close(links);
         }
         self.destroyed = 0;
         if collect::all(&self.kit, &mut self.tracees, draft, None) && last {

@@ -15,7 +15,7 @@ use rdmatrace_common::hold::{CLAIMED, HEARTBEAT_NS, LIMIT_NS, SILENCE_NS, waiter
 use rdmatrace_common::word::Word;
 
 use super::programs::SharedGlobals;
-use crate::source::draft::monotonic_ns;
+use crate::source::clock::monotonic_ns;
 use crate::source::process::seized::Seized;
 
 /// How often the waiting threads are looked at, while there are any.
@@ -218,10 +218,10 @@ impl Holds {
 
     /// Lets the thread go on.
     pub fn release(&self, ticket: u64) {
-        let mut sleepers = self.waiting.sleepers();
-        sleepers.remove(&ticket);
-        self.waiting.release(ticket);
         if ticket != 0 {
+            let mut sleepers = self.waiting.sleepers();
+            sleepers.remove(&ticket);
+            self.waiting.release(ticket);
             self.waiting.answered_ns.store(monotonic_ns(), Ordering::Relaxed);
             self.waiting.is_stuck.store(false, Ordering::Relaxed);
         }

@@ -14,7 +14,7 @@ use super::links::{Cookie, Linker, Site};
 use super::programs::Programs;
 use crate::source::arch::emulator::{Emulator, SCRATCH};
 use crate::source::arch::{entry, exits};
-use crate::source::draft::monotonic_ns;
+use crate::source::clock::monotonic_ns;
 use crate::source::process::image::{Image, ImageId};
 use crate::source::process::predict_ops;
 use crate::source::process::text::ProcessText;
@@ -140,7 +140,7 @@ impl Hooks {
             let Some(address) = text.address_of(&image, offset) else { continue };
             // Every other verbs object starts with a pointer to its context.
             let mut emulator =
-                Emulator::new(&text, address, if function.takes_context() { context } else { SCRATCH });
+                Emulator::new(&text, address, &[if function.takes_context() { context } else { SCRATCH }]);
             emulator.store(SCRATCH, context, size_of::<u64>());
             match emulator.tail_call() {
                 Some(target) => {

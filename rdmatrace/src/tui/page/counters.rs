@@ -36,15 +36,17 @@ pub fn of<C: Counter, const N: usize>(
     recent: &Values<C, N>,
     width: usize,
 ) -> [Block; 2] {
-    let row = |(counter, total): (C, Option<u64>)| {
+    let row = |(counter, total): (C, Known)| {
         let definition = counter.definition();
-        let rate = report.rate(recent.get(counter));
+        let rate = |show: fn(f64) -> String| {
+            human::marked(recent.known(counter), |gain| or_dash(report.rate(Some(gain)), show))
+        };
         let (total_text, rate) = match definition.unit {
-            Unit::Bytes => (or_dash(total, human::bytes), or_dash(rate, |rate| human::bytes(rate as u64))),
-            Unit::Count => (or_dash(total, count), or_dash(rate, human::count)),
+            Unit::Bytes => (human::marked(total, human::bytes), rate(|rate| human::bytes(rate as u64))),
+            Unit::Count => (human::marked(total, count), rate(human::count)),
         };
         (
-            total > Some(0),
+            total.value > 0,
             definition.name,
             total_text,
             if definition.class == Class::Counter { rate } else { String::new() },

@@ -92,29 +92,31 @@ fn sizes(ep: &EpReport, width: usize) -> Block {
 fn queues(row: &Row<EpReport>, width: usize) -> Block {
     use columns::ep::*;
     let cell = |column: table::Column<EpReport>| text(Some((column.cell)(row)));
-    let wrapped = if row.it.packets.may_have_wrapped || row.it.packets.partial { " or more" } else { "" };
     let mut rows = vec![
         ("send window", cell(WINDOW)),
         ("receive depth", cell(RECV_DEPTH)),
         ("oldest post", cell(OLDEST)),
-        ("packets out", row.it.packets.tx.map(|count| format!("{count}{wrapped}"))),
-        ("packets in", row.it.packets.rx.map(|count| format!("{count}{wrapped}"))),
+        ("packets out", cell(PACKETS_TX)),
+        ("packets in", cell(PACKETS_RX)),
     ];
-    rows.extend(
-        row.it.waiting.map(|it| {
-            ("waits for", Some(format!("{} of {} B, wr_id {:#x}", it.opcode, it.length, it.wr_id)))
-        }),
-    );
+    rows.extend(row.it.inexact.estimates.contains_key(MEAN_LATENCY).then(|| ("mean latency", cell(MEAN))));
+    rows.extend(row.it.waiting.iter().map(|it| ("waits for", Some(request(it)))));
     let statuses = row.it.trouble.iter().flat_map(|trouble| &trouble.statuses);
     rows.extend(statuses.map(|(status, count)| ("completions", Some(format!("{count} {status}")))));
     settings::list("Queues", &rows, width)
+}
+
+fn open_requests(ep: &EpReport, width: usize) -> Block {
+    let requests = ep.open_requests.iter().flat_map(|it| human::wrap(&columns::ep::request(it), width));
+    let title = (!ep.open_requests.is_empty()).then(|| heading("Open requests", "oldest first", width));
+    title.into_iter().chain(requests.map(Line::from)).collect()
 }
 
 /// The page of a queue pair.
 pub fn ep(row: &Row<EpReport>, model: &ViewModel, width: usize) -> Block {
     let (it, columns) = (row.it, Columns::new(width, BLOCK_WIDTH, 4));
     let [connection, limits] = settings::of_ep(&it.ep, columns.width);
-    let mut blocks = vec![connection];
+    let mut blocks = vec![connection, open_requests(it, columns.width)];
     blocks.extend(histograms(it, columns.width));
     blocks.extend([sizes(it, columns.width), queues(row, columns.width), limits]);
     blocks.extend(counters::of(counters::TITLES, row.report, &it.counters, &it.recent, columns.width));

@@ -47,7 +47,12 @@ fn degraded(size: (u16, u16)) -> Bench {
     edit(&mut fixture.world.ias, fixtures::IA).unwrap().device = "mlx\x1b]0;x\x07".to_owned();
     let hidden = edit(&mut fixture.world.eps, ep_id(1)).unwrap();
     *hidden = Ep { id: hidden.id, ia: hidden.ia, qp_num: hidden.qp_num, ..Ep::default() };
-    fixture.world.health.miss("events-lost", "12 events were lost, because the ring was full.");
+    fixture.world.health.complete = false;
+    fixture.world.health.gaps.push(Gap {
+        id: "events-lost".into(),
+        pid: None,
+        detail: "12 events were lost, because the ring was full.".into(),
+    });
     fixture.port_counter("symbol_error", None, Reading::Saturated);
     fixture.port_counter("odd\x1b[1m name", None, Reading::Unavailable);
     fixture.event(

@@ -1,8 +1,7 @@
 //! Interprets a short function of a target, to learn what it would do. None of the target's code is run, and what the
 //! function writes stays here. An instruction that is not known ends the attempt.
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use iced_x86::{Code, FlowControl, Instruction, Mnemonic, OpKind, Register};
 use rdmatrace_common::cookie::condition_holds;
 
@@ -19,6 +18,8 @@ const MAX_STEPS: usize = 500;
 pub struct Emulator<'a, T> {
     text: &'a T,
     registers: HashMap<Register, u64>,
+    /// The two halves of each SSE register.
+    vectors: HashMap<Register, [u64; 2]>,
     rflags: u64,
     rip: u64,
     written: HashMap<u64, u8>,
@@ -42,10 +43,18 @@ fn size(instruction: &Instruction, operand: u32) -> Option<usize> {
 }
 
 impl<'a, T: Text> Emulator<'a, T> {
-    /// About to call `function` with `first_argument`, and zeros in the other registers.
-    pub fn new(text: &'a T, function: u64, first_argument: u64) -> Self {
-        let registers = [(Register::RSP, STACK), (Register::RDI, first_argument)].into();
-        Self { text, registers, rflags: 0, rip: function, written: HashMap::new() }
+    /// About to call `function` with up to two `arguments`, and zeros in the other registers.
+    pub fn new(text: &'a T, function: u64, arguments: &[u64]) -> Self {
+        let given = [Register::RDI, Register::RSI].into_iter().zip(arguments.iter().copied());
+        let registers = given.chain([(Register::RSP, STACK)]).collect();
+        Self {
+            text,
+            registers,
+            rflags: 0,
+            rip: function,
+            written: HashMap::default(),
+            vectors: HashMap::default(),
+        }
     }
 
     /// Writes the low `bytes` of `value` at `address`.
@@ -54,7 +63,8 @@ impl<'a, T: Text> Emulator<'a, T> {
         self.written.extend(places.zip(value.to_le_bytes()));
     }
 
-    fn load(&self, address: u64, bytes: usize) -> Option<u64> {
+    /// The `bytes` at `address`, as the function would read them now.
+    pub fn load(&self, address: u64, bytes: usize) -> Option<u64> {
         let mut value = [0; 8];
         if address < SCRATCH {
             self.text.data(address, &mut value[..bytes])?;
@@ -131,6 +141,9 @@ impl<'a, T: Text> Emulator<'a, T> {
             And | Test => (left & right, false, 0),
             Or => (left | right, false, 0),
             Xor => (left ^ right, false, 0),
+            Shl => (left << (right & 63), false, 0),
+            Shr => (left >> (right & 63), false, 0),
+            Sar => ((sign_extended(left, bytes) as i64 >> (right & 63)) as u64, false, 0),
             _ => return None,
         };
         let top_bit = |value: u64| value >> (8 * bytes - 1) & 1;
@@ -138,6 +151,42 @@ impl<'a, T: Text> Emulator<'a, T> {
         self.rflags =
             u64::from(carry) | u64::from(is_zero) << 6 | top_bit(value) << 7 | top_bit(overflow) << 11;
         if matches!(instruction.mnemonic(), Cmp | Test) { Some(()) } else { self.set(instruction, value) }
+    }
+
+    /// Does an SSE instruction that only moves words, as compilers use to copy two fields at once.
+    fn shuffle(&mut self, instruction: &Instruction) -> Option<()> {
+        use Mnemonic::*;
+        let operand = |operand: u32| match instruction.op_kind(operand) {
+            OpKind::Register if instruction.op_register(operand).is_xmm() => {
+                Some(self.vectors.get(&instruction.op_register(operand)).copied().unwrap_or_default())
+            }
+            OpKind::Memory if instruction.memory_size().size() == 16 => {
+                let address = self.address(instruction, operand)?;
+                Some([self.load(address, 8)?, self.load(address.wrapping_add(8), 8)?])
+            }
+            _ => Some([self.get(instruction, operand)?, 0]),
+        };
+        let ([low, high], old) = (operand(1)?, || operand(0));
+        let value = match instruction.mnemonic() {
+            Movups | Movaps | Movdqu | Movdqa => [low, high],
+            Movq => [low, 0],
+            Movd => [low & mask(4), 0],
+            Pxor | Xorps => old().map(|old| [old[0] ^ low, old[1] ^ high])?,
+            Punpcklqdq | Movlhps => [old()?[0], low],
+            Movhps if instruction.op0_register().is_xmm() => [old()?[0], low],
+            Punpckldq => old().map(|[old, _]| [old & mask(4) | low << 32, old >> 32 | low & !mask(4)])?,
+            _ => return None,
+        };
+        if instruction.op0_register().is_xmm() {
+            self.vectors.insert(instruction.op0_register(), value);
+        } else if instruction.memory_size().size() == 16 {
+            let address = self.address(instruction, 0)?;
+            self.store(address, value[0], 8);
+            self.store(address.wrapping_add(8), value[1], 8);
+        } else {
+            self.set(instruction, value[0])?;
+        }
+        Some(())
     }
 
     /// Where a jump or a call leads.
@@ -182,9 +231,31 @@ impl<'a, T: Text> Emulator<'a, T> {
             _ if (Code::Cmovo_r16_rm16..=Code::Cmovg_r64_rm64).contains(&instruction.code()) => {
                 self.set(&instruction, self.get(&instruction, is_met.into())?)?
             }
+            Cdqe => _ = self.registers.insert(Register::RAX, sign_extended(self.register(Register::EAX)?, 4)),
+            _ if instruction.op0_register().is_xmm() || instruction.op1_register().is_xmm() => {
+                self.shuffle(&instruction)?
+            }
             _ => self.calculate(&instruction)?,
         }
         Some(instruction)
+    }
+
+    /// Runs until the function returns, and gives its result.
+    pub fn result(&mut self) -> Option<u64> {
+        for _ in 0..MAX_STEPS {
+            let rip = self.rip;
+            if self.step().is_none() {
+                log::debug!(
+                    "cannot follow the instruction at {rip:#x}: {:?}",
+                    instruction_at(self.text, rip).map(|it| it.code())
+                );
+                return None;
+            }
+            if self.register(Register::RSP)? > STACK {
+                return self.register(Register::RAX);
+            }
+        }
+        None
     }
 
     /// Runs until the function leaves by a jump through a pointer in some object, and returns where that leads.
@@ -216,7 +287,7 @@ mod tests {
         let mut text = Fixture::of(&[(0x100, dispatcher), (0x200, "48 8b 07 c3"), (0x300, "c3")]);
         text.data.push((0x1008, 0x300_u64.to_le_bytes().into()));
         let with_table = |table| {
-            let mut emulator = Emulator::new(&text, 0x100, SCRATCH);
+            let mut emulator = Emulator::new(&text, 0x100, &[SCRATCH]);
             emulator.store(SCRATCH, table, 8);
             emulator.tail_call()
         };

@@ -25,7 +25,7 @@ use self::borrow::Borrowed;
 use self::region::Region;
 use self::swaps::Swap;
 use crate::model::{EpCounter, EvdCounter, World};
-use crate::source::draft::monotonic_ns;
+use crate::source::clock::monotonic_ns;
 use crate::source::embedded;
 use crate::source::process::image::Images;
 use crate::source::process::memory::{Memory, proc_text};
@@ -51,7 +51,7 @@ pub fn cost_ns(world: &World) -> u64 {
     let evds =
         world.evds.values().map(|evd| &evd.counters).chain(world.ias.values().map(|ia| &ia.folded_evds));
     let requests = eps.flat_map(|counters| {
-        [counters.posts(), counters.get(EpCounter::PostRecv)].map(|count| (count, REQUEST_NS))
+        [counters.posts().best(), counters.get(EpCounter::PostRecv)].map(|count| (count, REQUEST_NS))
     });
     let polls = evds.flat_map(|counters| {
         [(counters.get(EvdCounter::Polls), POLL_NS), (counters.get(EvdCounter::Completions), REQUEST_NS)]

@@ -15,7 +15,7 @@ use procfs::process::MMapPath;
 use rdmatrace_common::calls::THUNK_START;
 use rdmatrace_common::inline::*;
 
-use crate::source::draft::monotonic_ns;
+use crate::source::clock::monotonic_ns;
 use crate::source::embedded;
 use crate::source::process::memory::Memory;
 use crate::source::process::thunks::{AFTER_DISTANCE, is_region};
@@ -154,7 +154,7 @@ impl Region {
             lasting.clock.set(clock(memory).context("has no vDSO, which the wrappers read the clock from")?);
         }
         region.clear()?;
-        region.table().quiet_ns.set(u64::MAX);
+        region.table().idle_ns.set(u64::MAX);
         memory.writer()?.write(base + MARK, 1)?;
         let ((stop, stopped), (held, is_held), mapping) =
             (mpsc::channel(), mpsc::channel(), Arc::clone(&region.mapping));

@@ -9,9 +9,11 @@ use rdmatrace_common::verbs;
 
 use super::Tracee;
 use crate::model::QpState;
+use crate::source::clock::monotonic_ns;
 use crate::source::control::coverage::Hooked;
 use crate::source::control::{self, arguments};
-use crate::source::draft::{Draft, edit, monotonic_ns};
+use crate::source::draft::{Draft, edit};
+use crate::source::process::memory::device_name;
 use crate::source::targets::Targets;
 use crate::source::tracer::{Kit, abandoned};
 
@@ -77,7 +79,7 @@ impl Tracee {
                     Some(_) if call.entered_ns < self.hooks.changed_ns => {
                         self.came_late(draft, "its provider")
                     }
-                    Some(_) => abandoned(draft),
+                    Some(_) => abandoned(draft, Some(call.header.pid)),
                     None => {}
                 }
                 return Ok(());
@@ -116,7 +118,7 @@ impl Tracee {
             self.objects.open(
                 draft,
                 call.address,
-                &control::device_name(&call.object),
+                &device_name(&call.object),
                 self.provider(&call.pointers),
                 false,
             );

@@ -11,10 +11,12 @@ use rdmatrace_common::tables::Key;
 use rdmatrace_common::verbs;
 
 use super::Tracee;
+use crate::model::GapKind;
 use crate::source::arch::entry::{self, ErrnoOffset};
 use crate::source::control;
 use crate::source::draft::{Draft, edit};
 use crate::source::process::image::Image;
+use crate::source::process::memory::device_name;
 use crate::source::process::memory::{file_name, garbles_opcodes};
 use crate::source::process::scan::{self, Found, Scan};
 use crate::source::process::text::ProcessText;
@@ -112,7 +114,7 @@ impl Tracee {
 
     fn advance_scan(&mut self, kit: &mut Kit, draft: &mut Draft, time: Duration, first: bool) -> Result<()> {
         let Some(scan) = &mut self.scan else { return Ok(()) };
-        let Found { contexts, qps } = scan.advance(&self.memory, Instant::now() + time);
+        let Found { contexts, qps } = scan.advance(&self.memory, Instant::now() + time, |_, _| ());
         let (is_finished, lacks_a_context) = (scan.is_finished(), scan.lacks_a_context());
         self.scan_due = Instant::now() + if lacks_a_context { Duration::ZERO } else { SCAN_PAUSE };
         self.scan.take_if(|_| is_finished);
@@ -234,7 +236,7 @@ impl Tracee {
         if provider.as_ref().is_some_and(|name| name.starts_with("libibverbs")) {
             return Ok(false);
         }
-        let ia = self.objects.open(draft, address, &control::device_name(&name), provider, true);
+        let ia = self.objects.open(draft, address, &device_name(&name), provider, true);
         if let Some(ia) = edit(&mut draft.world.ias, ia).filter(|_| !self.hooks.has(Role::Open)) {
             control::COUNTED.iter().for_each(|counter| ia.counters.set(*counter, None));
             self.lacks_symbols(draft);
@@ -248,7 +250,7 @@ impl Tracee {
             "process {} has libibverbs built in without its symbols, so its control calls are not seen",
             self.memory.pid
         );
-        draft.world.health.miss("no-symbols", detail);
+        draft.miss(GapKind::NoSymbols, Some(self.memory.pid), detail);
     }
 
     pub(super) fn provider(&self, context_words: &[u64]) -> Option<String> {

@@ -5,24 +5,29 @@ mod discover;
 mod wrap;
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use rdmatrace_common::calls::Target;
 use rdmatrace_common::functions::Role;
+use rdmatrace_common::inline::Table;
 
-use super::Kit;
+use super::{Kit, QUIET};
+use crate::model::GapKind;
 use crate::model::Id;
 use crate::source::arch::exits;
 use crate::source::bpf::perf::{self, Lasts};
+use crate::source::clock::monotonic_ns;
 use crate::source::control::objects::Objects;
 use crate::source::datapath::DataPath;
 use crate::source::datapath::inline::Wrappers;
-use crate::source::draft::{Draft, monotonic_ns};
+use crate::source::draft::Draft;
 use crate::source::process::memory::{Memory, threads};
 use crate::source::process::scan::Scan;
 use crate::source::process::text::ProcessText;
+use crate::source::queues::facts::ProcessFacts;
 use crate::source::uprobes::hooks::{Hooks, Place, Plan};
 
 /// One process, across its execs.
@@ -53,12 +58,19 @@ pub struct Tracee {
     counting_ns: Option<u64>,
 }
 
+/// Gives the wrappers that count in `table` what the probes have from `target`.
+fn tell_wrappers(table: &Table, target: &Target) {
+    table.idle_ns.set(target.idle_ns);
+    let layout: [u64; 4] = zerocopy::transmute!(target.layout);
+    table.layout.iter().zip(layout).rev().for_each(|(word, value)| word.set(value));
+}
+
 impl Tracee {
     /// A tracee without probes so far. If it `is_launched`, a thread that needs a new probe waits for that.
     pub fn new(kit: &Kit, id: Id, pid: u32, is_launched: bool) -> Result<Self> {
         let data_path = DataPath::new(kit.engine);
-        let quiet_ns = if is_launched { 0 } else { u64::MAX };
-        let target = Target { is_launched: is_launched.into(), quiet_ns, ..Target::default() };
+        let idle_ns = if is_launched { 0 } else { u64::MAX };
+        let target = Target { is_launched: is_launched.into(), idle_ns, ..Target::default() };
         // First, so that an exec is reported if it makes the memory that we open the old one.
         kit.programs.targets.insert(pid, target, true)?;
         let memory = Memory::open(pid).inspect_err(|_| kit.programs.targets.remove(pid));
@@ -87,13 +99,39 @@ impl Tracee {
         change(&mut self.target);
         let _ = kit.programs.targets.insert(self.memory.pid, self.target, true);
         if let Some(table) = self.data_path.wrappers().and_then(Wrappers::table) {
-            table.quiet_ns.set(self.target.quiet_ns);
+            tell_wrappers(table, &self.target);
         }
     }
 
     /// From now on, a call that goes unseen makes the report incomplete.
     pub fn begin_counting(&mut self) {
         self.counting_ns = Some(monotonic_ns());
+    }
+
+    /// When its latest probe or tripwire went in.
+    pub fn hooked_ns(&self) -> u64 {
+        self.hooks.changed_ns.max(self.tripwires.0.changed_ns)
+    }
+
+    /// Tells the counting where the queues are, and when they were proven idle with every hook in place.
+    pub fn learn(&mut self, kit: &Kit, facts: &ProcessFacts) {
+        let hooked_ns =
+            self.counting_ns.filter(|_| !self.objects.contexts.is_empty()).map(|ns| ns.max(self.hooked_ns()));
+        let is_proof = |idle: &Range<u64>| {
+            hooked_ns.is_some_and(|ns| idle.end >= idle.start.max(ns) + QUIET.as_nanos() as u64)
+        };
+        let idle_ns =
+            facts.idle_ns.clone().filter(is_proof).map_or(u64::MAX, |idle| idle.end).min(self.target.idle_ns);
+        // The wrappers may be reading it, so it is given only once.
+        let layout = if self.target.layout.provider == 0 { facts.layout } else { self.target.layout };
+        if (idle_ns, layout) != (self.target.idle_ns, self.target.layout) {
+            log::debug!(
+                "process {} has {layout:x?}, and is proven idle: {}",
+                self.memory.pid,
+                idle_ns != u64::MAX
+            );
+            self.retarget(kit, |target| (target.idle_ns, target.layout) = (idle_ns, layout));
+        }
     }
 
     /// The probes that a child of it needs.
@@ -111,7 +149,11 @@ impl Tracee {
         if let Err(error) = result
             && !self.memory.is_gone()
         {
-            draft.world.health.miss("probe-failed", format!("in process {}: {error:#}", self.memory.pid));
+            draft.miss(
+                GapKind::ProbeFailed,
+                Some(self.memory.pid),
+                format!("in process {}: {error:#}", self.memory.pid),
+            );
         }
     }
 
@@ -177,7 +219,9 @@ impl Tracee {
         (self.objects, self.scan) = (Objects::new(self.id, self.memory.pid), None);
         self.data_path = DataPath::new(kit.engine);
         self.memory = Memory::open(self.memory.pid)?;
-        self.retarget(kit, |target| (target.errno_offset, target.region_bytes) = (0, 0));
+        self.retarget(kit, |target| {
+            (target.errno_offset, target.region_bytes, target.layout) = Default::default()
+        });
         self.follow_libraries(kit, draft)
     }
 

@@ -4,11 +4,11 @@ use anyhow::{Result, anyhow};
 use rdmatrace_common::calls::Call;
 use rdmatrace_common::inline::{BYTES, Table};
 
-use super::Tracee;
+use super::{Tracee, tell_wrappers};
 use crate::source::datapath::DataPath;
-use crate::source::draft::{Draft, monotonic_ns};
+use crate::source::draft::Draft;
 use crate::source::process::text::ProcessText;
-use crate::source::tracer::{Kit, QUIET};
+use crate::source::tracer::Kit;
 
 impl Tracee {
     /// `result`; but if that is the inline engine's refusal, the process runs on without it.
@@ -62,11 +62,7 @@ impl Tracee {
         let Some(wrappers) = self.data_path.wrappers_mut() else { return Ok(()) };
         let (target, targets, pid) = (&mut self.target, &kit.programs.targets, call.header.pid);
         let prepare = |base: u64, table: &Table| {
-            // A process that was busy at the attach is still so when the wrappers first see its QPs.
-            if call.header.time_ns < target.quiet_ns {
-                target.quiet_ns = target.quiet_ns.max(monotonic_ns() + QUIET.as_nanos() as u64);
-            }
-            table.quiet_ns.set(target.quiet_ns);
+            tell_wrappers(table, target);
             (target.region, target.region_bytes) = (base, BYTES);
             let _ = targets.insert(pid, *target, true);
         };

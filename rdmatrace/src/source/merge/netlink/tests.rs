@@ -1,11 +1,12 @@
 //! Dumps that race with what the verbs source knows.
 
-use super::dump::{Owner, Qp};
 use super::*;
 use crate::model::{
     Ep, EpCounter, EpValues, IaCounter, IaValues, Id, Life, Process, QpState, QpType, SECOND_NS,
 };
-use crate::source::draft::{edit, monotonic_ns};
+use crate::source::clock::monotonic_ns;
+use crate::source::draft::edit;
+use crate::source::netlink::{Owner, Qp};
 
 const PID: u32 = 4242;
 
@@ -71,7 +72,12 @@ impl Harness {
         let begun_ns = self.draft.start_ns + self.now_ns - 500 * SECOND_NS;
         let dump =
             Taken { begun_ns, ended_ns: begun_ns + 1, value: Dump { devices: vec![device], failure: None } };
-        self.view.frame(&mut self.draft, &mut Targets::new(Scope::Named), vec![dump], false);
+        self.view.frame(
+            &mut self.draft,
+            &mut Targets::new(Scope::Named),
+            Readings { taken: vec![dump], is_stale: false },
+            false,
+        );
     }
 
     /// A moment after the next frame's dump.
@@ -141,7 +147,7 @@ fn only_a_qp_that_the_verbs_source_still_lacks_a_frame_later_is_listed() {
         [(1, true), (2, false)]
     );
     let ours = harness.draft.ep(harness.ia, 2).unwrap().id;
-    assert_eq!(harness.draft.world.activity[&ours].counters.posts(), None);
+    assert_eq!(harness.draft.world.activity[&ours].counters.posts().best(), None);
     harness.frame(&[]);
     assert_eq!(
         Vec::from_iter(harness.draft.world.eps.values().map(|ep| ep.life.destroyed_ns.is_some())),

@@ -3,12 +3,12 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use super::dump::{Device, Qp};
 use super::psn::Load;
 use super::track::{Span, Track};
 use super::users::{Listed, is_alive};
 use crate::model::{Counter, Engine, Ep, EpCounter, EpValues, Id, QpType};
 use crate::source::draft::{Draft, edit};
+use crate::source::netlink::{Device, Qp};
 
 /// A QP's number and, for the management QPs that each port has under the same number, its port.
 type QpKey = (u32, Option<u8>);
@@ -196,6 +196,7 @@ impl Tracks {
                 bypassing += 1;
                 if draft.world.eps[&id].visible {
                     edit(&mut draft.world.eps, id).into_iter().for_each(|ep| ep.visible = false);
+                    draft.unsee(id);
                 }
             }
         }

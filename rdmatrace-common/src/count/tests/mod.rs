@@ -2,6 +2,8 @@
 
 extern crate std;
 
+mod late;
+
 use std::boxed::Box;
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -63,6 +65,13 @@ impl Engine for &'static World {
         self.rings[qp.identity.id.get() as usize - 1].get(number as usize)
     }
 
+    fn release_chunks(self, qp: &Qp, from: u64, to: u64) {
+        each_piece_left(self, qp, from, to, |number| {
+            let chunk = self.chunk(qp, number, false).unwrap();
+            (0..CHUNK_REQUESTS).for_each(|seq| chunk.place(seq).set(&Default::default()));
+        });
+    }
+
     fn qp_numbered<'a>(self, _: &Cq, qp_num: u32) -> Option<&'a Qp> {
         self.qps.get(qp_num as usize)
     }
@@ -98,6 +107,7 @@ impl World {
         // SAFETY: zeros are a `World`, and it is never freed.
         let world: &Self = Box::leak(unsafe { Box::new_zeroed().assume_init() });
         world.now_ns.set(2);
+        world.shared.ring_requests.set(crate::tables::RING_BUDGET);
         world.cq.identity.begin(9, Key { address: 1, number: Key::CQ, pid: 0 }, late);
         lifecycle::cq_began(&world.cq, 0, true);
         for (qp_num, qp) in (0..).zip(&world.qps) {
@@ -263,18 +273,6 @@ fn a_ring_that_overflows_loses_the_timing_and_keeps_the_counts() {
     world.poll(0, 0, 0);
     assert_eq!((world.counts(PostWrite), world.counts(SendCompletions)), ([5000, 0], [1, 0]));
     assert_eq!((world.qps[0].matching.get(), world.qps[0].timings[1].last_ns.get()), (matching::LOST, 0));
-}
-
-#[test]
-fn a_qp_that_was_busy_is_timed_only_if_its_wr_ids_vary() {
-    for (next_id, expected) in [(0, matching::UNSURE), (1, matching::SURE)] {
-        let world = World::new(true);
-        world.poll(0, 0, 0);
-        world.post(0, &[write(next_id, true)], 1);
-        world.poll(0, next_id, 0);
-        assert_eq!(world.qps[0].matching.get(), expected);
-        assert_eq!(world.qps[0].timings[1].last_ns.is_set(), expected == matching::SURE);
-    }
 }
 
 #[test]

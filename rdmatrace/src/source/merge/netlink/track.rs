@@ -3,10 +3,10 @@
 use std::net::SocketAddr;
 use std::ops::Range;
 
-use super::dump::{Owner, Qp};
 use super::psn::{Load, Psns};
-use crate::model::{Ep, EpCounter, EpValues, Id, Packets, QpSettings, QpState, QpType};
+use crate::model::{Ep, EpCounter, Id, Packets, QpSettings, QpState, QpType};
 use crate::source::draft::{Draft, edit};
+use crate::source::netlink::{Owner, Qp};
 
 /// A QP that sends without a counted post does so in this many dumps before it is taken to bypass the verbs calls.
 const UNEXPLAINED_DUMPS: u32 = 3;
@@ -47,13 +47,14 @@ impl Track {
 
     /// Lists `qp` as an EP of `ia` whose verbs calls nobody sees.
     pub fn list(&mut self, draft: &mut Draft, ia: Id, qp: &Qp) {
-        let id = draft.add_ep(Ep { ia, qp_num: qp.qp_num, kind: qp.kind, ..Ep::default() });
-        if let Some(activity) = edit(&mut draft.world.activity, id) {
-            let blank = std::mem::replace(&mut activity.counters, EpValues::UNKNOWN);
-            for counter in [EpCounter::Connect, EpCounter::Disconnect] {
-                activity.counters.set(counter, blank.get(counter));
-            }
-        }
+        // The reading of the queues may have listed it.
+        let listed = draft
+            .ep(ia, qp.qp_num)
+            .filter(|ep| ep.queues_read && ep.life.destroyed_ns.is_none())
+            .map(|ep| ep.id);
+        let id = listed.unwrap_or_else(|| {
+            draft.add_unseen_ep(Ep { ia, qp_num: qp.qp_num, kind: qp.kind, ..Ep::default() })
+        });
         (self.ep, self.listed) = (Some(id), true);
     }
 
@@ -112,10 +113,11 @@ impl Track {
             let (ep, activity) = (draft.world.eps.get(&self.ep?)?, draft.world.activity.get(&self.ep?)?);
             let completions = activity.counters.get(EpCounter::SendCompletions).unwrap_or(0);
             let is_silent =
-                activity.counters.posts().map_or(!ep.visible, |posts| posts == 0) && completions == 0;
+                activity.counters.posts().best().map_or(!ep.visible, |posts| posts == 0) && completions == 0;
             let may_be_backlog = ep.life.created_ns.is_none() && during.end - during.start < BACKLOG_NS;
             Some(
                 matches!(ep.kind, QpType::Rc | QpType::Uc)
+                    && !ep.queues_read
                     && is_silent
                     && *dumps >= UNEXPLAINED_DUMPS
                     && !may_be_backlog,

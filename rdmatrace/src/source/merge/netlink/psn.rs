@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
-use super::dump::Qp;
 use crate::model::{Packets, Port, PortMetric, QpState};
+use crate::source::netlink::Qp;
 use crate::source::paced::Meter;
 
 const PSNS: u64 = 1 << 24;
@@ -128,7 +128,10 @@ impl Psns {
             direction.psn = is_set.then_some(psn);
             // A QP that fails keeps the PSNs that it had reached.
             match before.filter(|_| !is_new && (is_set || qp.state == Err)) {
-                None => self.partial |= before.is_some() || (is_set && (is_new || !is_first)),
+                None => {
+                    self.partial |= before.is_some()
+                        || ((is_set || qp.state == Err) && (is_new || !is_first) && (is_set || psn != 0))
+                }
                 Some(before) => match u64::from(psn.wrapping_sub(before)) % PSNS {
                     0 => {}
                     packets if packets >= PSNS - GREATEST_REWIND => {

@@ -2,10 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::dump::{Device, Owner};
 use super::track::Span;
 use crate::model::{EventKind, IaCounter, IaValues, Id, Process};
 use crate::source::draft::{Draft, edit};
+use crate::source::netlink::{Device, Owner};
 use crate::source::targets::{Scope, Targets};
 
 /// The users of one device in one dump, as far as they are listed.
