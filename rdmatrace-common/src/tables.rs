@@ -239,9 +239,12 @@ impl Qp {
     }
 
     /// Whether its window and its times can be believed.
+    ///
+    /// A wrong guess leaves completions over, so one stands if the queue `is_gone` with none having come.
     #[inline(always)]
-    pub fn is_matched(&self) -> bool {
-        self.matching.get() == matching::SURE && self.signaling.get() != signaling::GUESSED
+    pub fn is_matched(&self, is_gone: bool) -> bool {
+        let is_borne_out = is_gone && self.head.get() == self.tail.get();
+        self.matching.get() == matching::SURE && (self.signaling.get() != signaling::GUESSED || is_borne_out)
     }
 
     /// Receives posted and not yet polled.

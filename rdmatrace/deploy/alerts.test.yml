@@ -1,7 +1,7 @@
 rule_files: [alerts.yml]
 evaluation_interval: 1m
 tests:
-  - name: a finding alerts for a quarter of an hour
+  - name: a finding alerts until a quarter of an hour after it was last seen
     interval: 1m
     input_series:
       - { series: 'rdmatrace_finding_age_seconds{instance="n1",id="peer-lost",severity="error",device="mlx5_0"}', values: "5+60x30" }

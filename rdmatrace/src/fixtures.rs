@@ -172,7 +172,7 @@ impl Fixture {
         use EpCounter::*;
         let activity = self.activity(index);
         let counters = &mut activity.counters;
-        [PostWrite, PostSignaled, SendCompletions]
+        [Posts, PostWrite, PostSignaled, SendCompletions]
             .into_iter()
             .for_each(|counter| counters.add(counter, count));
         counters.add(PostWriteBytes, count * MESSAGE_BYTES);
@@ -203,7 +203,7 @@ impl Fixture {
         edit(&mut self.world.evds, CQ).unwrap().counters.add(EvdCounter::CompletionErrors, 1);
         edit(&mut self.world.eps, ep_id(index)).unwrap().state = QpState::Err;
         self.event(ep_id(index), EventKind::CompletionError { status: Status(12) });
-        self.findings.push(Finding {
+        self.findings.push(Finding { seen_ns: 0,
             id: "peer-lost".to_owned(),
             severity: Severity::Error,
             time_ns: self.world.time_ns,

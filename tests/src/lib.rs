@@ -18,7 +18,7 @@ pub use crowd::{Crowd, Member, Start};
 pub use net::Relay;
 pub use nix::sys::signal::Signal;
 pub use process::{Ended, Process, Streams};
-pub use report::{Counts, Report, assert_counters, assert_traffic, counter, ep, list, read_json};
+pub use report::{Counts, Report, assert_counters, assert_traffic, best, counter, ep, list, read_json};
 pub use suite::{Place, Suite, on};
 pub use terminal::Terminal;
 pub use test::Test;

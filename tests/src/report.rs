@@ -125,6 +125,17 @@ pub fn counter(counters: &Value, name: &str) -> Option<u64> {
     value.as_u64()
 }
 
+/// The counters of `object` under `key`, with its lower bounds and its estimates in place of those that are not exact.
+pub fn best(object: &Value, key: &str) -> Value {
+    let mut counters = object[key].clone();
+    for (name, value) in
+        ["at_least", "estimates"].iter().flat_map(|inexact| object[inexact].as_object()).flatten()
+    {
+        counters[name] = value.clone();
+    }
+    counters
+}
+
 /// Fails the test unless each counter is known, and is as expected. `whose` is for the message.
 #[track_caller]
 pub fn assert_counters(whose: &str, counters: &Value, expected: &Counts<'_>) {

@@ -3,7 +3,7 @@
 use std::fs;
 
 use rdmatrace_tests::{
-    Cmd, Engine, Signal, Suite, Test, assert_counters, assert_traffic, cmd, counter, list, on,
+    Cmd, Engine, Signal, Suite, Test, assert_counters, assert_traffic, best, cmd, counter, list, on,
 };
 
 pub fn register(suite: &mut Suite) {
@@ -72,7 +72,8 @@ fn without_rdma(t: &Test, engine: Engine) {
     target.wait_for_output("ready");
     tracer.wait_for_hooks(t.device());
     target.wait().success();
-    assert_traffic("the target", &tracer.finish().ia(pid)["totals"], HUNDRED_WRITES);
+    // Nothing holds it, so it may open its device before that is probed. Its counts are then called lower bounds.
+    assert_traffic("the target", &best(tracer.finish().ia(pid), "totals"), HUNDRED_WRITES);
 }
 
 fn running_perftest(t: &Test, engine: Engine) {

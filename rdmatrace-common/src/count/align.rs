@@ -83,11 +83,13 @@ pub fn align<E: Engine>(engine: E, qp: &Qp, open: u64) {
     let (kept, completions) = (head.wrapping_sub(tail), qp.cell(EpCounter::SendCompletions).get());
     // A wrong guess has retired too many requests, or has retired them out of order.
     if qp.signaling.get() == signaling::GUESSED && open != UNTOLD {
-        if open > kept || qp.disordered.is_set() {
+        let is_unsure = qp.matching.get() == matching::UNSURE;
+        if open > kept || (is_unsure && qp.disordered.is_set()) {
             engine.replace(&qp.matching, matching::SURE, matching::LOST);
             return start_over(engine, qp);
+        } else if !qp.disordered.is_set() {
+            qp.signaling.set(signaling::FLAGGED);
         }
-        qp.signaling.set(signaling::FLAGGED);
     }
     if qp.matching.get() != matching::UNSURE {
         return;

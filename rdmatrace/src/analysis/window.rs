@@ -147,6 +147,7 @@ fn add_objects(state: &State, ias: &mut BTreeMap<Id, IaReport>) {
 
 fn process_report(origin: &Origin, process: &Process) -> ProcessReport {
     ProcessReport {
+        run: None,
         id: process.id,
         host: origin.host.clone(),
         pid: process.pid,
@@ -240,6 +241,7 @@ fn port_report(state: &State, now: &Port, elapsed_s: f64) -> PortReport {
     let capacity_bits = now.rate_bits_per_s.map(|rate| rate as f64 * elapsed_s).filter(|bits| *bits > 0.0);
     let share = |bytes: Option<u64>| Some(bytes? as f64 * 8.0 / capacity_bits?);
     PortReport {
+        run: None,
         host: state.origin.host.clone(),
         tx_utilisation: share(port.tx_bytes),
         rx_utilisation: share(port.rx_bytes),

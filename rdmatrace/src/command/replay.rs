@@ -179,7 +179,7 @@ impl Replay {
         dashboard.set_position(format!("{time} frame {frames} {percent}% {doing}"));
         if self.goal.is_none() {
             let mut report = self.report();
-            report.health.gaps.extend_from_slice(self.player.reader.gaps());
+            self.player.reader.own_up(&mut report.health);
             dashboard.show(report);
         }
     }

@@ -115,8 +115,8 @@ fn read(
 pub fn own_up(reader: &Reader, report: &mut Report) {
     for gap in reader.gaps() {
         let _ = writeln!(io::stderr(), "rdmatrace: {:?}: {}", reader.path(), plain(&gap.detail));
-        report.health.gaps.push(gap.clone());
     }
+    reader.own_up(&mut report.health);
 }
 
 /// Prints the report.

@@ -145,6 +145,19 @@ pub struct EpActivity {
 }
 
 impl EpActivity {
+    /// The same without its times, its sizes and its open requests, and with its packets as lower bounds.
+    pub fn counts_alone(&self) -> Self {
+        let packets =
+            self.packets.map(|packets| Packets { partial: true, tx_per_s: None, rx_per_s: None, ..packets });
+        Self {
+            id: self.id,
+            counters: self.counters,
+            packets,
+            trouble: self.trouble.clone(),
+            ..Self::default()
+        }
+    }
+
     /// When its latest timed request completed.
     pub fn last_success_ns(&self) -> Option<u64> {
         self.latency.as_ref()?.values().map(|latency| latency.last_ns).max()

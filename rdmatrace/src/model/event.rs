@@ -15,6 +15,9 @@ pub struct Subject {
     /// Only in the report of several runs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<String>,
+    /// Likewise: its place in `fleet.runs`, within which `object` is one object's id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<usize>,
     pub pid: Option<u32>,
     pub device: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]

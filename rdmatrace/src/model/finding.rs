@@ -40,6 +40,9 @@ pub struct Finding {
     pub severity: Severity,
     /// When it arose.
     pub time_ns: u64,
+    /// When it was last seen to go on.
+    #[serde(skip)]
+    pub seen_ns: u64,
     #[serde(flatten)]
     pub subject: Subject,
     /// Whether the cause is proven rather than likely.

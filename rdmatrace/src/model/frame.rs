@@ -8,8 +8,21 @@ use serde::{Deserialize, Serialize};
 
 use super::{Ep, EpActivity, Evd, Event, Health, Ia, Id, Mr, Port, Process, Srq, Subject};
 
-/// How the data path is watched.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+/// How the data path is watched, from the engine that sees least.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    clap::ValueEnum,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Engine {
     /// Leave the target untouched: QPs and packet rates from the kernel
@@ -185,6 +198,7 @@ impl World {
         let ia = self.ia_of(id);
         let port = self.ports.get(&id);
         Subject {
+            run: None,
             host: None,
             pid: self.process_of(id).and_then(|process| process.pid),
             device: ia.map(|ia| ia.device.clone()).or_else(|| port.map(|port| port.device.clone())),

@@ -74,6 +74,9 @@ pub struct Health {
     pub gaps: Vec<Gap>,
     /// The estimated time that tracing has added to the targets since counting began.
     pub cost_ns: Option<u64>,
+    /// The seconds between two listings of the kernel's QPs, if they are more than one apart.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub listing_period_s: Option<u64>,
 }
 
 /// One kind of thing that was missed or cannot be seen.
@@ -90,7 +93,7 @@ pub struct Gap {
 
 impl Default for Health {
     fn default() -> Self {
-        Self { complete: true, gaps: Vec::new(), cost_ns: None }
+        Self { listing_period_s: None, complete: true, gaps: Vec::new(), cost_ns: None }
     }
 }
 

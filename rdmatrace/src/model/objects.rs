@@ -4,7 +4,10 @@ use rdmatrace_common::catalogue::Class;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Counter, EpActivity, EpCounter, EpValues, EvdValues, IaCounter, IaValues, Packets, SrqValues};
+use super::{
+    Counter, EpActivity, EpCounter, EpValues, EvdCounter, EvdValues, IaCounter, IaValues, Packets,
+    SrqCounter, SrqValues,
+};
 
 /// Names one object for a whole run. Pids, QP numbers and addresses are reused; an id never is.
 #[derive(
@@ -97,6 +100,13 @@ pub struct Ia {
 }
 
 impl Ia {
+    /// It may have had queues that were never listed, so that its totals are lower bounds.
+    pub fn doubt_totals(&mut self) {
+        self.folded.doubt(EpCounter::ALL);
+        self.folded_evds.doubt(EvdCounter::ALL);
+        self.folded_srqs.doubt(SrqCounter::ALL);
+    }
+
     /// Keeps the counts of an IA that is no longer listed, and that has no objects left. Its levels go with it.
     pub fn fold_ia(&mut self, other: &Self) {
         let mut counters = other.counters;

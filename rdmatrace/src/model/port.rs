@@ -9,6 +9,8 @@ use super::{Id, PortMetric};
 
 /// The state of a port whose device has gone. It stays listed, with what it had counted.
 pub const PORT_REMOVED: &str = "REMOVED";
+/// The state of a port whose device now belongs to another network namespace.
+pub const PORT_MOVED: &str = "MOVED";
 /// The data counters of the InfiniBand specification count words of this size.
 const WORD_BYTES: u64 = 4;
 
@@ -19,7 +21,8 @@ pub struct Port {
     /// The device's name: text from outside.
     pub device: String,
     pub port: u8,
-    /// The logical state, such as "ACTIVE"; "REMOVED" once its device has gone.
+    /// The logical state, such as "ACTIVE"; "REMOVED" once its device has gone, and "MOVED" if to another network
+    /// namespace.
     pub state: Option<String>,
     /// The physical state, such as "LinkUp".
     pub physical_state: Option<String>,

@@ -23,6 +23,7 @@ pub const REPORT_VERSION: u32 = 1;
 pub struct Report {
     pub format: &'static str,
     pub version: u32,
+    /// Of several runs, the one that sees least. `fleet.runs` has each run's own.
     pub engine: Engine,
     pub host: String,
     pub kernel: String,
@@ -91,6 +92,9 @@ impl Report {
 pub struct ProcessReport {
     pub id: Id,
     pub host: String,
+    /// Only in the report of several runs: its place in `fleet.runs`. An id names one object within its run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<usize>,
     /// Null for a user in the kernel.
     pub pid: Option<u32>,
     pub comm: String,
@@ -246,6 +250,9 @@ pub struct EvdReport {
 #[derive(Clone, Debug, Default, Serialize, JsonSchema)]
 pub struct PortReport {
     pub host: String,
+    /// As of a process.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<usize>,
     /// With its differences taken over the window.
     #[serde(flatten)]
     pub port: Port,

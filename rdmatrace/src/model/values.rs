@@ -254,10 +254,14 @@ impl EpValues {
     /// Payload that flows inwards with this side's knowledge: receives and reads.
     ///
     /// A write with immediate data tells of plain writes before it, as NCCL's does, and nothing counts those here.
+    /// A read is counted when it is posted, so one that failed brought less.
     pub fn rx_bytes(&self) -> Known {
         use EpCounter::*;
         let seen = self.sum(&[RecvBytes, RecvImmBytes, RecvRdmaImmBytes, RecvUdBytes, PostReadBytes]);
-        seen.whole_if(self.known(RecvRdmaImm).value == 0)
+        let may_have_failed =
+            self.known(PostRead).value > 0 && self.sum(&[CompletionErrors, Flushes]).value > 0;
+        let certainty = if may_have_failed { Certainty::Estimated } else { Certainty::Exact };
+        seen.whole_if(self.known(RecvRdmaImm).value == 0).no_better_than(certainty)
     }
 }
 
@@ -270,6 +274,15 @@ mod tests {
         let mut values = EpValues::ZERO;
         pairs.iter().for_each(|&(counter, value)| values.set(counter, value));
         values
+    }
+
+    #[test]
+    fn a_read_that_may_have_failed_is_not_counted_as_received() {
+        let read = |errors| {
+            values(&[(PostRead, Some(2)), (PostReadBytes, Some(128)), (CompletionErrors, Some(errors))])
+                .rx_bytes()
+        };
+        assert_eq!([read(0), read(1)], [Known::exactly(128), Known::about(128)]);
     }
 
     #[test]

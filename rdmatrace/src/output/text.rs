@@ -161,7 +161,10 @@ pub fn evidence(finding: &Finding) -> impl Iterator<Item = (String, String)> {
 /// Writes the heading of the report and its findings: all that a ticket needs.
 pub fn write_findings(out: &mut impl Write, report: &Report) -> io::Result<()> {
     let began = human::utc(report.started_unix_ns.saturating_add((report.from_s * 1e9) as u64));
-    let (tracer, host, engine) = (plain(&report.tracer), plain(&report.host), report.engine.name());
+    let runs = report.fleet.iter().flat_map(|fleet| &fleet.runs).map(|run| run.engine);
+    let engines: BTreeSet<&str> = runs.chain([report.engine]).map(Engine::name).collect();
+    let (tracer, host, engine) =
+        (plain(&report.tracer), plain(&report.host), Vec::from_iter(engines).join(" and "));
     writeln!(out, "rdmatrace {tracer} on {host}: {:.1} s from {began}, {engine} engine", report.elapsed_s)?;
     fill(versions(report), ", ", WIDTH).iter().try_for_each(|line| writeln!(out, "{line}"))?;
     write_finding_list(out, report)

@@ -314,3 +314,29 @@ pub fn unpack<T: Busy>(
     };
     ids.iter().enumerate().map(restore).collect()
 }
+
+/// Takes the counters of a table into those of its objects that are `known`, whatever those have missed.
+pub fn add_counters<T: Clone, C: Counter, const N: usize>(
+    numbers: &Numbers,
+    known: &mut Table<T>,
+    counters_of: impl Fn(&mut T) -> &mut Values<C, N>,
+) {
+    let columns: Vec<_> = counter_columns(|counter: C| counter)
+        .filter_map(|(name, counter, cell)| Some((counter, cell, numbers.get(&name)?)))
+        .collect();
+    for (row, id) in numbers.get(ID).into_iter().flatten().enumerate() {
+        let Some(counters) =
+            id.and_then(|id| known.get_mut(&Id(id))).map(|object| counters_of(Arc::make_mut(object)))
+        else {
+            continue;
+        };
+        for (counter, cell, cells) in &columns {
+            match (cell, cells.get(row).copied().flatten()) {
+                (Cell::Rise, Some(gain)) if counter.definition().class == Class::Counter => {
+                    counters.set(*counter, counters.known(*counter) + Known::exactly(gain))
+                }
+                _ => counters.set(*counter, None),
+            }
+        }
+    }
+}

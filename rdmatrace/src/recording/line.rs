@@ -1,12 +1,13 @@
 //! A frame as it is stored.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::delta::{self, Numbers, Words};
-use crate::model::{Frame, World};
+use crate::model::{Counter, EpCounter, EvdCounter, Frame, IaCounter, SrqCounter, World};
 
 /// One frame: the objects that changed, either whole or as a row of gains, and the events since the frame before.
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -50,6 +51,36 @@ impl Line {
         frame.activity.sort_by_key(|activity| activity.id);
         frame.evds.sort_by_key(|evd| evd.id);
         Some(frame)
+    }
+
+    /// The frame that follows `world`, which lacks what some lost frame had. That one came just before if `is_after_gap`.
+    ///
+    /// Its whole objects are as good as ever. Its gains raise lower bounds, and its histograms cannot be unpacked.
+    pub fn salvage(self, world: &World, is_after_gap: bool) -> Frame {
+        let Self { frame, ep_gains, evd_gains, .. } = self;
+        let mut next = world.clone();
+        for activity in next.activity.values_mut().filter(|_| is_after_gap).map(Arc::make_mut) {
+            activity.counters.doubt(EpCounter::ALL);
+            *activity = activity.counts_alone();
+        }
+        for evd in next.evds.values_mut().filter(|_| is_after_gap).map(Arc::make_mut) {
+            evd.counters.doubt(EvdCounter::ALL);
+        }
+        for srq in next.srqs.values_mut().filter(|_| is_after_gap).map(Arc::make_mut) {
+            srq.counters.doubt(SrqCounter::ALL);
+        }
+        next.apply(&frame);
+        delta::add_counters(&ep_gains, &mut next.activity, |activity| {
+            *activity = activity.counts_alone();
+            &mut activity.counters
+        });
+        delta::add_counters(&evd_gains, &mut next.evds, |evd| &mut evd.counters);
+        // The lost frame may have listed objects that no later one tells of.
+        for ia in next.ias.values_mut().map(Arc::make_mut) {
+            ia.doubt_totals();
+            ia.counters.doubt(IaCounter::ALL);
+        }
+        Frame { last: frame.last, events: frame.events, ..next.frame_since(world) }
     }
 }
 

@@ -1,10 +1,10 @@
 //! Turns the files of a run back into its frames.
 //!
-//! Damage costs the frames up to the next keyframe, and is told in `gaps`. No frame is ever made from a guess.
+//! Damage is told in `gaps`. From there to the next keyframe, what the intact frames gained adds up to lower bounds.
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io;
+use std::io::{self, BufRead};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
@@ -12,7 +12,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::header::{Header, Unlisted};
 use super::line::{self, Line};
-use super::text::{Place, Text};
+use super::text::{MOST_EXPANSION, Place, Text};
 use super::{LONGEST_LINE, LONGEST_STRETCH};
 use crate::model::GapKind;
 use crate::model::{Frame, Gap, Health, Origin, World};
@@ -20,6 +20,8 @@ use crate::model::{Frame, Gap, Health, Origin, World};
 const LONGEST_HEADER: u64 = 1 << 20;
 /// Analysis keeps thousands of events beyond the next keyframe, so each must be small.
 const LONGEST_EVENT: usize = 16 << 10;
+/// The most places in one run that cannot be read.
+const MOST_DAMAGE: u64 = 10_000;
 const BOM: &[u8] = "\u{feff}".as_bytes();
 
 /// One file of a run.
@@ -124,6 +126,8 @@ pub struct Mark {
     /// The bytes of text since the latest keyframe.
     stretch: u64,
     ended: bool,
+    /// Whether a frame is missing since the latest keyframe.
+    has_gap: bool,
     damaged: u64,
     notes: Health,
 }
@@ -163,6 +167,14 @@ impl Reader {
         &self.at.notes.gaps
     }
 
+    /// Adds what the files lack to `health`. A run that has lost frames is not complete.
+    pub fn own_up(&self, health: &mut Health) {
+        health.gaps.extend_from_slice(self.gaps());
+        health.complete &= [GapKind::RecordingGap, GapKind::RecordingDamaged, GapKind::RecordingUnfinished]
+            .iter()
+            .all(|kind| !self.at.notes.has(*kind, None));
+    }
+
     /// The point before the next frame.
     pub fn mark(&self) -> Mark {
         let place = self.parts.get(self.at.part).and_then(|part| part.text.as_ref()).map(Text::place);
@@ -182,18 +194,37 @@ impl Reader {
     /// The next frame, as the live run had it; none at the end.
     pub fn frame(&mut self) -> Result<Option<Frame>> {
         while let Some(part) = self.parts.get_mut(self.at.part) {
-            let read = part.text()?.line(&mut self.line, LONGEST_LINE + 1);
+            let (path, text) = (part.path.clone(), part.text()?);
+            let read = text.line(&mut self.line, LONGEST_LINE + 1);
+            ensure!(
+                !text.is_implausible(),
+                "{path:?} unpacks to over {MOST_EXPANSION} times its size, as no recording does; give the file that `rdmatrace record` wrote"
+            );
+            ensure!(
+                self.at.damaged < MOST_DAMAGE,
+                "{path:?} is damaged in over {MOST_DAMAGE} places; give the file that `rdmatrace record` wrote"
+            );
             self.at.lines += 1;
             match read {
                 Ok(()) if self.line.is_empty() => {}
-                Ok(()) if self.line.len() as u64 > LONGEST_LINE => {
-                    self.damage(&format!("longer than the limit of {} MiB", LONGEST_LINE >> 20));
+                Ok(()) if !super::fits(&self.line) => {
+                    if !self.line.ends_with(b"\n") {
+                        let _ = text.skip_until(b'\n');
+                    }
+                    self.damage("it is beyond the limit of about 100,000 QPs");
+                    continue;
                 }
                 Ok(()) => match self.decode()? {
                     Some(frame) => return Ok(Some(frame)),
                     None => continue,
                 },
-                Err(error) => self.damage(&format!("{error}, so the frames just before may be wrong too")),
+                Err(error) => {
+                    let goes_on = text.recover().unwrap_or(false);
+                    self.damage(&format!("{error}, so the frames just before may be wrong too"));
+                    if goes_on {
+                        continue;
+                    }
+                }
             }
             self.parts[self.at.part].text = None;
             (self.at.part, self.at.lines) = (self.at.part + 1, 0);
@@ -259,11 +290,11 @@ impl Reader {
             };
             let detail = format!(
                 "the frames from {from} to {} are missing, and with them their events and findings; \
-                 later totals include that time",
+                 counts are lower bounds from there to the next keyframe",
                 seconds(line.frame.time_ns)
             );
             at.notes.note(id, detail);
-            if !line.frame.key {
+            if !line.frame.key && at.seq.is_none() {
                 return Ok(None);
             }
         }
@@ -277,7 +308,13 @@ impl Reader {
             return Err("an event is too long");
         }
         self.parts[at.part].unlisted.blank(&mut line.frame);
-        let mut frame = line.expand(&at.world).ok_or("its gains do not fit the frames before")?;
+        let is_after_gap = at.seq.is_some_and(|latest| seq != latest + 1);
+        let has_gap = !line.frame.key && (at.has_gap || is_after_gap);
+        let mut frame = match has_gap {
+            true => line.salvage(&at.world, is_after_gap),
+            false => line.expand(&at.world).ok_or("its gains do not fit the frames before")?,
+        };
+        at.has_gap = has_gap;
         if frame.key && at.seq.is_some() {
             frame = line::change(&at.world, frame);
         }

@@ -10,7 +10,7 @@ use zstd::stream::zio;
 
 use super::header::Header;
 use super::line::Line;
-use super::{Destination, LONGEST_LINE, LONGEST_STRETCH};
+use super::{Destination, LONGEST_STRETCH};
 use crate::model::{Frame, Origin, World};
 use crate::os::stream::Stream;
 
@@ -90,9 +90,8 @@ impl Writer {
         text.push(b'\n');
         let length = text.len() as u64;
         ensure!(
-            length <= LONGEST_LINE,
-            "a frame is longer than the limit of {} MiB; record fewer processes at once",
-            LONGEST_LINE >> 20
+            super::fits(&text),
+            "a frame is beyond the limit of about 100,000 QPs; record fewer processes at once"
         );
         if self.destination.is_compressed() {
             let zstd = match &mut self.zstd {

@@ -69,6 +69,8 @@ impl Pace {
 pub struct Taken<T> {
     pub begun_ns: u64,
     pub ended_ns: u64,
+    /// How long the thread rests before the next reading.
+    pub rest: Duration,
     pub value: T,
 }
 
@@ -104,7 +106,11 @@ impl<T: Send + 'static> Paced<T> {
             loop {
                 let begun_ns = monotonic_ns();
                 let value = pace.run(|| read(last));
-                if sender.send(Taken { begun_ns, ended_ns: monotonic_ns(), value }).is_err() || last {
+                if sender
+                    .send(Taken { begun_ns, ended_ns: monotonic_ns(), rest: pace.rest(), value })
+                    .is_err()
+                    || last
+                {
                     return;
                 }
                 last = match finished.recv_timeout(pace.rest()) {

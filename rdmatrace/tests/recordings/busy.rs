@@ -82,6 +82,7 @@ impl Busy {
         let mut draft = Draft::default();
         (draft.blank_ia, draft.blank_ep) = (IaValues::ZERO, EpValues::ZERO);
         (draft.blank_evd, draft.blank_srq) = (EvdValues::ZERO, SrqValues::ZERO);
+        draft.blank_folded = (EpValues::ZERO, EvdValues::ZERO, SrqValues::ZERO);
         let process =
             draft.add_process(Process { pid: Some(4242), comm: "train".to_owned(), ..Process::default() });
         let ia = draft.ia(process, "mlx5_0");
@@ -145,7 +146,7 @@ impl Busy {
             let completions: u64 = signaled.iter().sum();
             #[rustfmt::skip]
             let gains = [
-                (PostSend, sends), (PostSendBytes, send_bytes), (PostSignaled, completions),
+                (Posts, sends + writes + reads), (PostSend, sends), (PostSendBytes, send_bytes), (PostSignaled, completions),
                 (PostWrite, writes), (PostWriteBytes, writes * qp.block_bytes),
                 (PostRead, reads), (PostReadBytes, reads * qp.block_bytes),
                 (SendCompletions, completions), (PostRecv, recvs), (PostRecvBytes, recvs * 1024),

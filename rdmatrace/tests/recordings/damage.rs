@@ -40,7 +40,7 @@ fn a_file_cut_anywhere_keeps_every_earlier_frame() {
 }
 
 #[test]
-fn a_bad_or_missing_line_costs_the_frames_up_to_the_next_keyframe() {
+fn a_bad_or_missing_line_costs_only_its_own_frame_and_the_rest_are_lower_bounds_until_a_keyframe() {
     let (folder, run) = (tempdir().unwrap(), Run::eventful(400, 2));
     let live = json_of(&run.live(400));
     for (line, gaps) in
@@ -51,8 +51,43 @@ fn a_bad_or_missing_line_costs_the_frames_up_to_the_next_keyframe() {
             folder.path().join("a"),
             [&text_of(&lines[..5]), line, "\n", &text_of(&lines[6..])].concat(),
         );
-        assert_eq!(read(&files).unwrap().1, gaps);
-        assert_eq!(json_report(&files, "")["processes"], live["processes"]);
+        let (frames, found) = read(&files).unwrap();
+        assert_eq!((frames.len(), found), (399, gaps.iter().map(|gap| gap.to_string()).collect()));
+        let (whole, early) = (json_report(&files, ""), json_report(&files, "--to 10s"));
+        assert_eq!((&whole["processes"], &whole["health"]["complete"]), (&live["processes"], &json!(false)));
+        let sent = |ia: &Value, key: &str| ia[key]["post_write_bytes"].as_u64();
+        let (ia, intact) = (
+            &early["processes"][0]["ias"][0],
+            json_report(&[run.record(&folder.path().join(gaps[0]), None)], "--to 10s"),
+        );
+        let truth = sent(&intact["processes"][0]["ias"][0], "totals").unwrap();
+        assert_eq!(sent(ia, "totals"), None);
+        assert!((truth * 3 / 4..truth).contains(&sent(ia, "at_least").unwrap()));
+    }
+}
+
+#[test]
+fn damage_to_a_compressed_file_keeps_the_frames_before_it_and_from_the_next_keyframe_on() {
+    let (folder, run) = (tempdir().unwrap(), Run::eventful(400, 2));
+    let path = folder.path().join("a.zst");
+    let mut writer =
+        Writer::begin(Destination::claim(&path, None, false).unwrap(), run.origin.clone()).unwrap();
+    let write = |frame| writer.write(frame).map(|()| fs::metadata(&path).unwrap().len() as usize).unwrap();
+    let ends: Vec<usize> = run.frames.iter().map(write).collect();
+    let whole = fs::read(&path).unwrap();
+    for intact in [3, 7, 20] {
+        let torn = [&whole[..ends[intact - 1]], &[0xff; 4096]].concat();
+        assert_eq!(read(&saved(folder.path().join("torn"), torn)).unwrap().0, run.frames[..intact]);
+
+        let mut flipped = whole.clone();
+        flipped[ends[intact - 1] + 1] ^= 0x40;
+        let files = saved(folder.path().join("flipped"), flipped);
+        assert_eq!(read(&files).unwrap().0[..intact], run.frames[..intact]);
+        let report = json_report(&files, "");
+        assert_eq!(
+            (&report["processes"], &report["health"]["complete"]),
+            (&json_of(&run.live(400))["processes"], &json!(false))
+        );
     }
 }
 
@@ -74,7 +109,7 @@ fn what_is_not_ours_is_refused_by_name() {
         (String::new(), "is empty"),
         ("time,bytes\n1,2\n".to_owned(), "not an rdmatrace recording"),
         ("{\"format\":\"rdmatrace-report\",\"version\":1}\n".to_owned(), "not an rdmatrace recording"),
-        ("{\"format\":\"rdmatrace-recording\",\"version\":2}\n".to_owned(), "version 2"),
+        ("{\"format\":\"rdmatrace-recording\",\"version\":3}\n".to_owned(), "version 3"),
         (format!("{header}\n"), "no whole frame"),
     ];
     for (text, why) in cases {
@@ -183,10 +218,17 @@ fn garbage_never_panics() {
 }
 
 #[test]
-fn an_endless_line_is_given_up() {
-    let (folder, run) = (tempdir().unwrap(), Run::eventful(3, 1));
-    let start = zstd::encode_all(text_of(&lines_of(&run)[..3]).as_bytes(), 1).unwrap();
-    let more = zstd::encode_all(&vec![b'['; 16 << 20][..], 1).unwrap().repeat(4096);
-    let (frames, gaps) = read(&saved(folder.path().join("64GiB"), [start, more].concat())).unwrap();
-    assert_eq!((frames.len(), gaps[0].as_str()), (2, "recording-damaged"));
+fn a_file_that_unpacks_without_end_is_refused_and_a_line_beyond_the_limits_is_passed_over() {
+    let (folder, lines) = (tempdir().unwrap(), lines_of(&Run::eventful(3, 1)));
+    let start = zstd::encode_all(text_of(&lines[..3]).as_bytes(), 1).unwrap();
+    for filler in *b"[\n" {
+        let more = zstd::encode_all(&vec![filler; 16 << 20][..], 1).unwrap().repeat(4096);
+        let error = read(&saved(folder.path().join("64GiB"), [&start[..], &more].concat())).unwrap_err();
+        assert!(error.to_string().contains("1000 times its size"), "{error}");
+    }
+    let huge = format!(r#"{{"seq":2,"activity":[{}{{}}]}}"#, r#"{"id":6},"#.repeat(3 << 20));
+    let files =
+        saved(folder.path().join("huge"), [text_of(&lines[..3]), huge + "\n", text_of(&lines[3..])].concat());
+    let (frames, gaps) = read(&files).unwrap();
+    assert_eq!((frames.len(), gaps), (3, vec!["recording-damaged".to_owned()]));
 }

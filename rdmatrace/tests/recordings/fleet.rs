@@ -145,6 +145,7 @@ fn trouble_is_joined_with_what_the_other_end_saw() {
         let activity = one.activity(id);
         activity.latency = Some([(Timed::Write, times)].into());
         activity.counters.add(EpCounter::PostWrite, 10);
+        activity.counters.add(EpCounter::Posts, 10);
         activity.counters.add(EpCounter::PostWriteBytes, 40_960);
     }
     let (_folder, files) = record([one, two]);

@@ -49,8 +49,12 @@ impl Run {
             let mut what = EventKind::DeviceOpened;
             match busy.random.below(12) {
                 0 => {
-                    let first_error =
-                        Some(Failure { time_ns, status: Status(12), wr_id: u64::MAX, ..Failure::default() });
+                    let first_error = Some(Failure {
+                        time_ns,
+                        status: Status(12),
+                        wr_id: Some(u64::MAX),
+                        ..Failure::default()
+                    });
                     activity.trouble = Some(Box::new(QpErrors { first_error, ..QpErrors::default() }));
                     what = EventKind::CompletionError { status: Status(12) };
                 }

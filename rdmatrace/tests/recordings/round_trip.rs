@@ -81,7 +81,7 @@ fn a_file_is_private_and_is_replaced_only_when_asked_and_begun() {
 
     Writer::begin(Destination::claim(&path, None, true).unwrap(), Origin::default()).unwrap();
     assert!(
-        fs::read_to_string(&path).unwrap().starts_with(r#"{"format":"rdmatrace-recording","version":1,"#)
+        fs::read_to_string(&path).unwrap().starts_with(r#"{"format":"rdmatrace-recording","version":2,"#)
     );
     assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
 

@@ -79,7 +79,7 @@ fn run(steps: &[Step], attach: usize, signals_all: bool, queue_tells: bool) -> O
         for (qp, slot) in world.qps.iter().enumerate() {
             let flagged = slot.cell(PostSignaled).get();
             assert!(flagged <= signaled[qp]);
-            if slot.is_matched() {
+            if slot.is_matched(false) {
                 assert_eq!(slot.head.get() - slot.tail.get(), queues[qp].len() as u64, "the window");
                 assert_eq!(slot.timings[1].total_ns.get(), total_ns[qp], "the latency");
                 match slot.signaling.get() {

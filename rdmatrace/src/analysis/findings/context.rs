@@ -53,6 +53,11 @@ impl<'a> RuleContext<'a> {
         self.world.time_ns
     }
 
+    /// A span that is at least `least_ns`, and within which the kernel's QPs are surely listed again.
+    pub fn next_listing_ns(&self, least_ns: u64) -> u64 {
+        least_ns.max(self.world.health.listing_period_s.unwrap_or(0).saturating_mul(2 * SECOND_NS))
+    }
+
     pub fn qp(&self, id: Id) -> Option<Qp<'a>> {
         Some(Qp { ep: self.world.eps.get(&id)?, activity: self.world.activity.get(&id)? })
     }

@@ -153,7 +153,11 @@ impl Failures {
         // Going back to INIT forgets the moment of the close.
         let was_asked = ep.closed_ns.map_or(ep.reset_ns >= Some(time_ns), |closed_ns| closed_ns <= time_ns);
         let is_state_only = alarm.is_none() && flushed_ns.is_none();
-        let due_ns = time_ns.saturating_add(if is_state_only { STALLED_NS } else { SETTLE_NS });
+        let due_ns = time_ns.saturating_add(if is_state_only {
+            context.next_listing_ns(STALLED_NS)
+        } else {
+            SETTLE_NS
+        });
         if is_state_only {
             // Where we may have missed the call, only a QP that stays in the error state is worth a word.
             let is_left =

@@ -100,14 +100,15 @@ impl Rise {
             (Kind::ResourceLeak.on(id).about(resource.name), now_ns.saturating_sub(self.to.0));
         let sees_calls = ia.counters.get(resource.created).is_some();
         let is_freed = level < (self.from.1 + self.to.1) / 2 && (sees_calls || exited_ns.is_none());
+        let level_ns = if store.has(key) { LEVEL_NS } else { STEP_NS };
+        // Without the calls, the level is only as fresh as the kernel's latest listing.
+        let level_ns = if sees_calls { level_ns } else { context.next_listing_ns(level_ns) };
         if level > self.to.1 && waited_ns >= STEP_NS {
             (self.to, self.steps) = ((now_ns, level), self.steps.saturating_add(1));
             if self.steps >= LEAK_STEPS && level - self.from.1 >= LEAK_OBJECTS {
                 store.write(context.world, key, now_ns, || self.note(ia, resource));
             }
-        } else if is_freed
-            || (level <= self.to.1 && waited_ns >= if store.has(key) { LEVEL_NS } else { STEP_NS })
-        {
+        } else if is_freed || (level <= self.to.1 && waited_ns >= level_ns) {
             // A leak that has used up the device levels off too.
             if is_freed || ia.counters.get(CallsFailed) == self.failed {
                 store.withdraw(key);

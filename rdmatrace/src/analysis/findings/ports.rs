@@ -16,6 +16,8 @@ pub const WAIT_TICKS_PER_S: u64 = 10_000_000;
 pub const NOTICES_PER_S: u64 = 1000;
 /// Trouble that comes back after this long arises anew, so that `stat` and the alerts tell of it again.
 pub const RECUR_NS: u64 = 60 * SECOND_NS;
+/// A device takes at most this long to move to another network namespace.
+const MOVE_NS: u64 = 10 * SECOND_NS;
 
 /// The gain per second from which a counter of congestion is worth a finding.
 fn congestion_threshold(metric: PortMetric) -> u64 {
@@ -52,6 +54,18 @@ impl Ports {
         for Event { time_ns, subject, what } in context.events {
             let EventKind::PortState { from: Some(from), to } = what else { continue };
             let Some(port) = subject.object.and_then(|id| context.world.ports.get(&id)) else { continue };
+            if to == PORT_MOVED {
+                // On its way there it may have been seen down or gone.
+                let key = Kind::LinkDown.on(port.id);
+                if self
+                    .histories
+                    .remove(&key)
+                    .is_some_and(|it| time_ns.saturating_sub(it.first_ns) <= MOVE_NS)
+                {
+                    store.withdraw(key);
+                }
+                continue;
+            }
             match (
                 is_active_state(from),
                 is_active_state(to),

@@ -1,4 +1,4 @@
-//! A process that loads its like ports unevenly.
+//! A job that loads its like ports unevenly. Processes of one name are taken for the ranks of one job.
 
 use std::collections::BTreeMap;
 
@@ -21,6 +21,18 @@ pub const UNUSED_RATIO: u64 = 1000;
 struct Load {
     bytes: u64,
     /// Whether it is the process's own, and not that of all who use the port.
+    is_own: bool,
+    /// The packets that the process's QPs have sent.
+    packets: u64,
+}
+
+/// What a job put on one port in one step.
+#[derive(Clone, Copy)]
+struct Rail<'a> {
+    /// The job's first IA there.
+    ia: Id,
+    port: &'a Port,
+    gain: u64,
     is_own: bool,
 }
 
@@ -47,38 +59,45 @@ impl Rails {
             return;
         }
         let old = std::mem::replace(self, Self { time_ns: context.now_ns(), ..Self::default() });
-        let mut processes: BTreeMap<Id, Vec<&Ia>> = BTreeMap::new();
+        let mut jobs: BTreeMap<&str, Vec<&Ia>> = BTreeMap::new();
         for ia in world.ias.values().filter(|ia| ia.devx || ia.counters.get(IaCounter::QpLive) != Some(0)) {
-            processes.entry(ia.process).or_default().push(ia);
+            let process = world.process_of(ia.id).filter(|it| it.pid.is_some() && it.exited_ns.is_none());
+            process.into_iter().for_each(|process| jobs.entry(&process.comm).or_default().push(ia));
         }
-        processes.retain(|id, ias| {
-            ias.len() > 1
-                && context.world.process_of(*id).is_some_and(|it| it.pid.is_some() && it.exited_ns.is_none())
-        });
-        let totals = if processes.is_empty() { BTreeMap::new() } else { Totals::by_ia(world) };
-        for ias in processes.values() {
-            let mut rails = Vec::new();
+        jobs.retain(|_, ias| ias.iter().any(|ia| ia.device != ias[0].device));
+        let totals = if jobs.is_empty() { BTreeMap::new() } else { Totals::by_ia(world) };
+        for ias in jobs.values() {
+            let mut rails: Vec<Rail> = Vec::new();
             for ia in ias {
-                let Some(port) = context.port(ia.id, None) else { continue };
+                let Some((port, totals)) = context.port(ia.id, None).zip(totals.get(&ia.id)) else {
+                    continue;
+                };
                 let both = |tx: Option<u64>, rx: Option<u64>| Some(tx?.saturating_add(rx.unwrap_or(0)));
-                let own = totals
-                    .get(&ia.id)
-                    .filter(|_| !ia.devx)
-                    .and_then(|it| both(it.eps.tx_bytes().best(), it.eps.rx_bytes().best()));
+                let own = both(totals.eps.tx_bytes().best(), totals.eps.rx_bytes().best());
                 let Some(bytes) = own.or(both(port.tx_bytes, port.rx_bytes)) else { continue };
-                let load = Load { bytes, is_own: own.is_some() };
+                let load = Load { bytes, is_own: own.is_some(), packets: totals.packets.sent().value };
                 self.loads.insert(ia.id, load);
-                let before = old.loads.get(&ia.id).filter(|before| before.is_own == load.is_own);
-                rails.extend(
-                    before.map(|before| (ia.id, port, bytes.saturating_sub(before.bytes), load.is_own)),
-                );
+                // A port's traffic says nothing of a process that has merely opened its device.
+                let is_telling = |before: &&Load| {
+                    before.is_own == load.is_own && (load.is_own || load.packets > before.packets)
+                };
+                let Some(before) = old.loads.get(&ia.id).filter(is_telling) else { continue };
+                let gain = bytes.saturating_sub(before.bytes);
+                match rails.iter_mut().find(|rail| rail.port.id == port.id && rail.is_own == load.is_own) {
+                    Some(rail) if load.is_own => rail.gain = rail.gain.saturating_add(gain),
+                    Some(_) => {}
+                    None => rails.push(Rail { ia: ia.id, port, gain, is_own: load.is_own }),
+                }
             }
-            for &(id, port, gain, is_own) in &rails {
+            let is_one_process = ias.iter().all(|ia| ia.process == ias[0].process);
+            for &Rail { ia: id, port, gain, is_own } in &rails {
                 let is_like = |other: &Port| {
                     (&other.link_layer, other.rate_bits_per_s) == (&port.link_layer, port.rate_bits_per_s)
                 };
-                let like = rails.iter().filter(|(_, other, _, its_own)| is_like(other) && *its_own == is_own);
-                let Some(&(_, busiest, most, _)) = like.max_by_key(|(_, _, gain, _)| *gain) else { continue };
+                let like = rails.iter().filter(|other| is_like(other.port) && other.is_own == is_own);
+                let Some(&Rail { port: busiest, gain: most, .. }) = like.max_by_key(|rail| rail.gain) else {
+                    continue;
+                };
                 if gain >= most / 2
                     || gain <= most / UNUSED_RATIO
                     || most < at_rate(BUSY_BYTES_PER_S, span_ns as f64 / 1e9)
@@ -99,7 +118,7 @@ impl Rails {
                 let for_ns = self.time_ns.saturating_sub(lag.since_ns);
                 if for_ns >= IMBALANCE_NS {
                     store.write(world, Kind::RailImbalance.on(id), self.time_ns, || {
-                        lag.note(port, busiest, for_ns).proven(is_own)
+                        lag.note(port, busiest, for_ns).proven(is_own && is_one_process)
                     });
                 }
             }

@@ -95,6 +95,7 @@ impl FindingBuilder {
             id: String::new(),
             severity: Severity::Error,
             time_ns: 0,
+            seen_ns: 0,
             subject: Subject::default(),
             proven: true,
             summary: summary.into(),
@@ -158,7 +159,13 @@ impl FindingStore {
             let FindingBuilder(finding) = note();
             let subject = Some(finding.subject.clone()).filter(|subject| *subject != Subject::default());
             let subject = subject.unwrap_or_else(|| world.subject(key.object));
-            Arc::new(Finding { id: key.kind.id().to_owned(), time_ns, subject, ..finding })
+            Arc::new(Finding {
+                id: key.kind.id().to_owned(),
+                time_ns,
+                seen_ns: world.time_ns,
+                subject,
+                ..finding
+            })
         };
         if let Some((_, listed)) = group.listed.iter_mut().find(|(listed, _)| *listed == key) {
             *listed = finding(listed.time_ns);

@@ -202,7 +202,7 @@ pub fn join(reports: Vec<Report>) -> Report {
     let mut all = Report {
         format: REPORT_FORMAT,
         version: REPORT_VERSION,
-        engine: reports.first().map(|report| report.engine).unwrap_or_default(),
+        engine: reports.iter().map(|report| report.engine).min().unwrap_or_default(),
         host: distinct(|report| &report.host),
         kernel: distinct(|report| &report.kernel),
         tracer: distinct(|report| &report.tracer),
@@ -212,14 +212,16 @@ pub fn join(reports: Vec<Report>) -> Report {
         fleet: Some(fleet(&reports)),
         ..Report::default()
     };
-    for Report { host, findings, processes, ports, events, events_omitted, health, .. } in reports {
-        let placed = |subject| Subject { host: Some(host.clone()), ..subject };
+    for (run, Report { host, findings, processes, ports, events, events_omitted, health, .. }) in
+        (0..).map(Some).zip(reports)
+    {
+        let placed = |subject| Subject { host: Some(host.clone()), run, ..subject };
         all.findings.extend(findings.into_iter().map(|it| Finding { subject: placed(it.subject), ..it }));
         let events = events.into_iter().map(Arc::unwrap_or_clone);
         all.events.extend(events.map(|it| Arc::new(Event { subject: placed(it.subject), ..it })));
         all.events_omitted += events_omitted;
-        all.processes.extend(processes);
-        all.ports.extend(ports);
+        all.processes.extend(processes.into_iter().map(|it| ProcessReport { run, ..it }));
+        all.ports.extend(ports.into_iter().map(|it| PortReport { run, ..it }));
         all.health.complete &= health.complete;
         let gaps = health.gaps.into_iter();
         all.health.gaps.extend(gaps.map(|gap| Gap { detail: format!("{host}: {}", gap.detail), ..gap }));

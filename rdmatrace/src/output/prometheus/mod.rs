@@ -212,19 +212,24 @@ fn add_tracer(all: &mut Families, State { origin, world, .. }: &State) {
     }
 }
 
-/// Findings outlive their cause and may be withdrawn, so alerts go by the age of the latest.
+/// Findings outlive their cause and may be withdrawn, so alerts go by when one was last seen.
 fn add_findings(all: &mut Families, state: &State) {
     let mut kinds: BTreeMap<Labels, (u64, u64)> = BTreeMap::new();
-    for Finding { id, severity, subject, time_ns, .. } in state.findings() {
+    for Finding { id, severity, subject, seen_ns, .. } in state.findings() {
         let labels =
             vec![("id", id), ("severity", severity.name().to_owned()), ("device", text(subject.device))];
         let (count, latest_ns) = kinds.entry(labels).or_default();
-        (*count, *latest_ns) = (*count + 1, time_ns.max(*latest_ns));
+        (*count, *latest_ns) = (*count + 1, seen_ns.max(*latest_ns));
     }
     for (labels, (count, latest_ns)) in &kinds {
         all.gauge("findings", "The findings in the report.", labels, number(Some(*count)));
         let age_s = state.world.time_ns.saturating_sub(*latest_ns) as f64 / 1e9;
-        all.gauge("finding_age_seconds", "The time since the latest of them arose.", labels, Some(age_s));
+        all.gauge(
+            "finding_age_seconds",
+            "The time since one of them last arose or went on.",
+            labels,
+            Some(age_s),
+        );
     }
 }
 
@@ -251,7 +256,11 @@ fn add_port(all: &mut Families, port: &Port) {
         &with(&about, "link_layer", text(port.link_layer.as_ref())),
         flag(true),
     );
-    let active = port.state.as_ref().and_then(|state| flag(is_active_state(state)));
+    let active = port
+        .state
+        .as_ref()
+        .filter(|state| *state != PORT_MOVED)
+        .and_then(|state| flag(is_active_state(state)));
     all.gauge("port_active", "Whether the port's state is ACTIVE.", labels, active);
     all.gauge(
         "port_rate_bytes_per_second",

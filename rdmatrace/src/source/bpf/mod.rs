@@ -135,18 +135,10 @@ impl<K: IntoBytes + Immutable + FromBytes + Copy, V: FromBytes> Hash<K, V> {
         let _ = sys::delete(self.fd(), key.as_bytes());
     }
 
-    /// Reads the next entries into `page`, and tells whether there were any.
-    pub fn read(&self, page: &mut sys::Page<K, V>) -> bool {
-        page.fill(self.fd()).unwrap_or_else(|error| {
-            log::warn!("cannot read a map: {error}");
-            false
-        })
-    }
-
-    /// Removes each entry for which `keep` is false.
+    /// Removes each entry for which `keep` is false. What a failure leaves behind only takes room.
     pub fn retain(&self, mut keep: impl FnMut(&K, &V) -> bool) {
         let mut page = sys::Page::new();
-        while self.read(&mut page) {
+        while page.fill(self.fd()).unwrap_or(false) {
             page.entries().filter(|(key, value)| !keep(key, value)).for_each(|(key, _)| self.remove(*key));
         }
     }

@@ -31,9 +31,7 @@ pub fn doubt(draft: &Draft, world: &mut World) {
     }
     // A whole queue may have come and gone unseen.
     for ia in ias.values_mut().filter(|ia| missed_ns(ia).is_some()).map(Arc::make_mut) {
-        ia.folded.doubt(EpCounter::ALL);
-        ia.folded_evds.doubt(EvdCounter::ALL);
-        ia.folded_srqs.doubt(SrqCounter::ALL);
+        ia.doubt_totals();
         if world.health.has(GapKind::CallsLost, None) {
             ia.counters.doubt(&IaCounter::ALL[..=IaCounter::MrLiveBytes.index()]);
         }

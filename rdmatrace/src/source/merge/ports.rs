@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::model::{EventKind, GapKind, Id, PORT_REMOVED, Port, Reading};
+use crate::model::{EventKind, GapKind, Id, PORT_MOVED, PORT_REMOVED, Port, Reading};
 use crate::source::draft::Draft;
 use crate::source::paced::{Meter, Readings, Taken};
 use crate::source::ports::PortReading;
@@ -80,7 +80,7 @@ impl Ports {
 /// Says in health which ports have counters that cannot be taken at their word.
 fn note_doubts(draft: &mut Draft, readings: &[PortReading]) {
     let has = |reading: &PortReading, state| {
-        reading.port.state.as_deref() != Some(PORT_REMOVED)
+        !matches!(reading.port.state.as_deref(), Some(PORT_REMOVED | PORT_MOVED))
             && reading.port.counters.values().any(|it| it.state == state)
     };
     let mut note = |id, applies: &dyn Fn(&PortReading) -> bool, what| {

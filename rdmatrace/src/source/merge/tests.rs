@@ -12,7 +12,12 @@ use crate::source::ports::tests::{Host, INTERVAL};
 
 #[test]
 fn ports_that_fall_vanish_or_appear_are_events() {
-    let host = Host::with(&[("counters/symbol_error", "7"), ("../../../hca1/ports/1/state", "4: ACTIVE")]);
+    let host = Host::with(&[
+        ("counters/symbol_error", "7"),
+        ("../../../hca1/ports/1/state", "4: ACTIVE"),
+        ("../../../hca3/ports/1/state", "4: ACTIVE"),
+        ("../../../../infiniband_verbs/uverbs3/ibdev", "hca3"),
+    ]);
     let mut draft = Draft::default();
     let mut rounds = ports::open(host.root.path(), INTERVAL).unwrap();
     host.write(&[
@@ -20,14 +25,21 @@ fn ports_that_fall_vanish_or_appear_are_events() {
         ("counters/symbol_error", "2"),
         ("../../../hca2/ports/1/state", "2: INIT"),
     ]);
-    fs::remove_dir_all(host.path("../../../hca1")).unwrap();
+    for device in ["../../../hca1", "../../../hca3"] {
+        fs::remove_dir_all(host.path(device)).unwrap();
+    }
     Ports::new(INTERVAL).frame(&mut draft, rounds.take(true), true);
     let frame = draft.publish(|_, _| ());
     let events =
         Vec::from_iter(frame.events.iter().map(|event| format!("{}: {}", event.subject, event.what)));
     assert_eq!(
         events,
-        ["hca0 port 1: ACTIVE -> DOWN", "hca1 port 1: ACTIVE -> REMOVED", "hca2 port 1: appeared, INIT"]
+        [
+            "hca0 port 1: ACTIVE -> DOWN",
+            "hca1 port 1: ACTIVE -> REMOVED",
+            "hca2 port 1: appeared, INIT",
+            "hca3 port 1: ACTIVE -> MOVED"
+        ]
     );
     assert_eq!(draft.world.health.gaps[0].id, "port-counters-reset");
 }

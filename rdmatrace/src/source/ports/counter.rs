@@ -39,6 +39,10 @@ impl CounterFile {
             width => width.unwrap_or(Width::Wide),
         };
         let is_traffic = metric.is_some_and(|metric| metric.concern() == Concern::Traffic);
+        // All of mlx5's queue counters have 32 bits. No wider count of errors stands between 2^31 and 2^32 when it is reset.
+        let is_narrow =
+            width == Width::Wide && group == PortGroup::Diag && !is_traffic && !name.contains("bytes");
+        let width = if is_narrow { Width::Wraps(32) } else { width };
         let (value, gain, failures, rest_turns, lively_rounds, was_reset) = Default::default();
         Self { path, group, width, is_traffic, value, gain, failures, rest_turns, lively_rounds, was_reset }
     }

@@ -115,6 +115,9 @@ fn a_reset_by_another_tool_or_a_wrap_lowers_no_gain() {
     let gains = |file, texts| Host::follow(file, texts).map(|(_, gain, _)| gain.unwrap());
     assert_eq!(gains("counters/symbol_error", ["100", "130", "4", "9"]), [0, 30, 34, 39]);
     assert_eq!(gains("hw_counters/rx_write_requests", ["4294967290", "4", "6", "1"]), [0, 10, 12, 13]);
+    for file in ["hw_counters/out_of_buffer", "hw_counters/req_cqe_flush_error"] {
+        assert_eq!(gains(file, ["4294967290", "4", "6", "1"]), [0, 10, 12, 13]);
+    }
 }
 
 #[test]

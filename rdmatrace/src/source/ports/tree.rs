@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::counter::CounterFile;
-use crate::model::{PORT_REMOVED, Port, PortGroup, PortMetric};
+use crate::model::{PORT_MOVED, PORT_REMOVED, Port, PortGroup, PortMetric};
 use crate::source::clock::monotonic_ns;
 use crate::source::paced::Pace;
 use crate::source::sysfs::{self, DEVICES};
@@ -85,7 +85,11 @@ impl PortFiles {
 
     fn read(&mut self, root: &Path, mut full: bool) -> PortReading {
         let Some(folder) = &self.folder else {
-            self.port.state = Some(PORT_REMOVED.to_owned());
+            // The device's node for the verbs belongs to no namespace.
+            let nodes = sysfs::entries(&root.join("class/infiniband_verbs"));
+            let exists =
+                nodes.iter().any(|(_, node)| sysfs::text(node, "ibdev").as_ref() == Some(&self.port.device));
+            self.port.state = Some(if exists { PORT_MOVED } else { PORT_REMOVED }.to_owned());
             self.port.physical_state = None;
             self.counters.values_mut().for_each(CounterFile::freeze);
             return self.reading(monotonic_ns());

@@ -67,6 +67,8 @@ pub struct Memory {
     pub maps: Vec<MemoryMap>,
     /// The device and inode of the file at each of those that was looked up since, by its address.
     pub files: RefCell<HashMap<u64, (u64, u64)>>,
+    /// Whether a mapped file may be opened by its name, where we lack the right to follow its mapping.
+    pub opens_by_name: bool,
 }
 
 /// The name of the file that `map` is of, without its folder.
@@ -106,6 +108,7 @@ impl Memory {
             file: File::open(format!("/proc/{pid}/mem"))?,
             maps: Vec::new(),
             files: RefCell::default(),
+            opens_by_name: false,
         })
     }
 
@@ -194,7 +197,8 @@ impl Memory {
     pub fn path_of(&self, map: &MemoryMap) -> PathBuf {
         let mapped = self.proc(&format!("map_files/{:x}-{:x}", map.address.0, map.address.1));
         // Only root may follow that. Others can have the file by its name, while that is still the same file.
-        if let (Err(_), MMapPath::Path(path)) = (fs::metadata(&mapped), &map.pathname)
+        if self.opens_by_name
+            && let (Err(_), MMapPath::Path(path)) = (fs::metadata(&mapped), &map.pathname)
             && let Ok(path) = path.strip_prefix("/").map(|path| self.proc("root").join(path))
             && fs::metadata(&path).is_ok_and(|file| file.ino() == map.inode)
         {

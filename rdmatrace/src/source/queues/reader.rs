@@ -36,7 +36,11 @@ pub struct Reader {
 }
 
 fn open(pid: u32) -> Result<Memory, String> {
-    Memory::open(pid).map_err(|error| {
+    let opened = Memory::open(pid).map(|mut memory| {
+        memory.opens_by_name = true;
+        memory
+    });
+    opened.map_err(|error| {
         format!(
             "does not let us read its memory ({error}); run as root, or as its user where ptrace is allowed"
         )

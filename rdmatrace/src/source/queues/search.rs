@@ -191,10 +191,12 @@ impl Search {
         self.read_tables(memory, queues);
         let of_page = |address: u64| {
             let MMapPath::Path(path) = &memory.mapping(address)?.pathname else { return None };
-            self.contexts
-                .iter()
-                .find(|(_, context)| context.node.as_ref() == Some(path))
-                .map(|(address, _)| *address)
+            let by_node = self.contexts.iter().find(|(_, context)| context.node.as_ref() == Some(path));
+            // A node may have another name in the map than it was opened by. With one device there is no doubt.
+            let only = self.contexts.first_key_value().filter(|(_, first)| {
+                path.starts_with("/dev") && self.contexts.values().all(|other| other.device == first.device)
+            });
+            by_node.or(only).map(|(address, _)| *address)
         };
         let found = pass.shapes.queues(
             memory,

@@ -85,6 +85,9 @@ impl QueueSet {
             let is_better = |known: &Qp| !known.has_rings() || (qp.rings.is_direct() && !known.is_ucx);
             if self.qps.get(&key).is_none_or(is_better) {
                 for buffer in qp.cqs.iter().flatten() {
+                    if qp.rings.is_direct() && self.cqs.get(buffer).is_some_and(|(_, cq)| !cq.is_direct) {
+                        self.cqs.remove(buffer);
+                    }
                     self.cqs.entry(*buffer).and_modify(|(_, cq)| cq.is_in_use = true);
                 }
                 let mut qp = Qp::new(qp, device, are_new);

@@ -73,8 +73,8 @@ pub fn capacity_bytes(slot: &Qp) -> Option<(u32, u32)> {
 }
 
 /// What `ep` has done by `slot`. `old` is the reading before, and has what other sources know.
-pub fn read(clock: Clock, slot: &Qp, ep: &Ep, old: &EpActivity) -> EpActivity {
-    let is_sure = slot.is_matched();
+pub fn read(clock: Clock, slot: &Qp, ep: &Ep, old: &EpActivity, is_gone: bool) -> EpActivity {
+    let is_sure = slot.is_matched(is_gone);
     let latency = |((kind, _), timing): (&(Timed, &str), &Timing)| {
         let before =
             || old.latency.iter().find_map(|old| old.get(kind)).map_or(&[][..], |old| &old.buckets.0);
@@ -91,7 +91,7 @@ pub fn read(clock: Clock, slot: &Qp, ep: &Ep, old: &EpActivity) -> EpActivity {
     };
     EpActivity {
         id: old.id,
-        counters: counters(slot, ep, old.counters),
+        counters: counters(slot, ep, old.counters, is_sure),
         packets: old.packets,
         sizes: Histogram::of(slot.cells[..SIZE.len].iter().map(Word::get)),
         latency: is_sure
@@ -106,7 +106,7 @@ pub fn read(clock: Clock, slot: &Qp, ep: &Ep, old: &EpActivity) -> EpActivity {
     }
 }
 
-fn counters(slot: &Qp, ep: &Ep, mut values: EpValues) -> EpValues {
+fn counters(slot: &Qp, ep: &Ep, mut values: EpValues, is_sure: bool) -> EpValues {
     COUNTED.iter().for_each(|counter| values.set(*counter, Some(slot.cell(*counter).get())));
     let cell = |counter| slot.cell(counter).get();
     let posts = slot.posts();
@@ -114,7 +114,7 @@ fn counters(slot: &Qp, ep: &Ep, mut values: EpValues) -> EpValues {
     // What was learnt of a QP's signaling stands only while its completions fit its requests.
     match slot.signaling.get() {
         _ if cell(PostSignaled) == posts => {}
-        _ if slot.identity.late.is_set() && !slot.is_matched() => values.doubt(&[PostSignaled]),
+        _ if slot.identity.late.is_set() && !is_sure => values.doubt(&[PostSignaled]),
         signaling::ALL => values.set(PostSignaled, Some(posts)),
         signaling::UNKNOWN => values.doubt(&[PostSignaled]),
         _ => {}
@@ -138,7 +138,7 @@ fn counters(slot: &Qp, ep: &Ep, mut values: EpValues) -> EpValues {
     }
     let is_late = slot.identity.late.is_set();
     // A QP that has posted nothing since we came may be stuck on what it posted before.
-    let knows_window = slot.is_matched() && (!is_late || posts > 0);
+    let knows_window = is_sure && (!is_late || posts > 0);
     let (window, depth) = (slot.head.get().saturating_sub(slot.tail.get()), slot.recv_depth());
     values.set(SendWindow, knows_window.then_some(window));
     values.set(
@@ -151,7 +151,7 @@ fn counters(slot: &Qp, ep: &Ep, mut values: EpValues) -> EpValues {
 }
 
 fn trouble(clock: Clock, slot: &Qp, old: Option<&QpErrors>) -> Option<QpErrors> {
-    let is_sure = slot.is_matched();
+    let is_sure = slot.is_matched(false);
     let failure = |failure: &tables::Failure| {
         let request = Some(failure.request.get()).filter(|request| request.shape.has(WrBits::PRESENT));
         let all_sends_seen = is_sure && !slot.identity.late.is_set();
@@ -205,7 +205,7 @@ pub fn waiting(
     });
     let mut due =
         outstanding.filter(|request| is_signaled(slot, request.shape) && !request.shape.has(WrBits::DONE));
-    slot.is_matched().then(|| due.next())?.map(|request| clock.request(slot, request))
+    slot.is_matched(false).then(|| due.next())?.map(|request| clock.request(slot, request))
 }
 
 /// Makes null what depends on the kind and length of each receive.

@@ -131,6 +131,7 @@ pub fn qp(
     let key = slot.identity.key();
     objects.coverage.first_build(key.address, key.number, slot.first_build_ns.get());
     let is_unread = slot.recv_unread.is_set() || unknowns.unread.contains(&slot.identity.id.get());
+    let is_gone = is_over || objects.is_gone;
     let moving = [
         &slot.head,
         &slot.tail,
@@ -146,7 +147,9 @@ pub fn qp(
         .iter()
         .chain(moving)
         .chain(times)
-        .fold(1 + u64::from(is_unread), |sum, word| sum.wrapping_add(word.get()));
+        .fold(1 + u64::from(is_unread) + u64::from(slot.is_matched(is_gone)), |sum, word| {
+            sum.wrapping_add(word.get())
+        });
     let is_still =
         slot.head.get() != slot.tail.get() && monotonic_ns().saturating_sub(slot.oldest_ns.get()) > STILL_NS;
     if let Some(id) = reading.id.filter(|_| signature != reading.signature || (is_still && !reading.looked)) {
@@ -158,7 +161,7 @@ pub fn qp(
         } else if let (Some(ep), Some(old)) = (draft.world.eps.get(&id), draft.world.activity.get_mut(&id))
             && (ep.visible || slot.posts() > 0)
         {
-            let mut new = EpActivity { waiting, ..activity::read(clock, slot, ep, old) };
+            let mut new = EpActivity { waiting, ..activity::read(clock, slot, ep, old, is_gone) };
             if is_unread {
                 activity::forget_receive_kinds(&mut new);
             }

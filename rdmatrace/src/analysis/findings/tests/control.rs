@@ -86,6 +86,30 @@ fn a_leak_is_withdrawn_if_it_levels_off() {
 }
 
 #[test]
+fn where_listings_are_far_apart_a_leak_is_followed_across_them_and_one_sight_of_err_is_no_failure() {
+    let sparse = |qps| {
+        let mut lab = Lab::new(qps);
+        lab.run.world.health.listing_period_s = Some(6);
+        lab
+    };
+    let mut leaking = sparse(0);
+    leaking.ia().counters.set(QpCreate, None);
+    for live in [100, 200, 300, 400] {
+        leaking.ia().counters.set(IaCounter::QpLive, Some(live));
+        leaking.repeat(6, |_| {});
+    }
+    leaking.finds("resource-leak", &[]);
+
+    for is_destroyed in [true, false] {
+        let mut lab = sparse(1);
+        (lab.ep(0).state, lab.ep(0).state_ns) = (QpState::Err, Some(SECOND_NS));
+        lab.repeat(6, |_| {}).quiet().ep(0).life.destroyed_ns = is_destroyed.then_some(7 * SECOND_NS);
+        lab.repeat(9, |_| {});
+        assert_eq!(lab.live.findings().is_empty(), is_destroyed);
+    }
+}
+
+#[test]
 fn regions_that_are_freed_are_no_leak() {
     let mut lab = Lab::new(0);
     lab.repeat(4, |lab| lab.ia().counters.add(MrReg, 500)).finds("resource-leak", &["memory regions"]);

@@ -150,7 +150,7 @@ impl Lab {
         };
         let activity = self.run.activity(0);
         activity.counters.set(EpCounter::SendWindow, Some(depth.into()));
-        activity.counters.add(EpCounter::PostWrite, accepted_since);
+        activity.counters.add(EpCounter::Posts, accepted_since);
         let trouble = self.trouble(0);
         trouble.first_refusal.get_or_insert(refusal).accepted_since += accepted_since;
         trouble.last_refusal = Some(refusal);
@@ -181,13 +181,20 @@ fn a_stall_on_rnr_is_told_from_a_silent_peer() {
 #[test]
 fn a_stall_gives_way_to_its_error_and_softens_when_it_ends() {
     let mut lab = Lab::new(1);
-    lab.wait(0, Write).pass(60 * SECOND_NS).finds("stalled", &["error", "does not poll"]);
+    lab.wait(0, Write).pass(60 * SECOND_NS).finds("stalled", &["warning", "does not poll"]);
     lab.fail(0, 12, None).pass(MS).finds("peer-unreachable", &[]);
 
     let mut lab = Lab::new(1);
     lab.wait(0, Write).repeat(3, Lab::poll).complete(Timed::Write, 3 * SECOND_NS);
     lab.run.activity(0).waiting = None;
     lab.pass(MS).finds("stalled", &["warning", "completed since"]);
+}
+
+#[test]
+fn a_stall_that_lasts_stays_fresh_for_the_alerts() {
+    let mut lab = Lab::new(1);
+    lab.wait(0, Write).repeat(1200, Lab::poll);
+    assert_eq!(lab.live.findings()[0].seen_ns, lab.now_ns());
 }
 
 #[test]

@@ -70,11 +70,18 @@ fn a_link_that_goes_down_is_the_targets_trouble_only_on_their_device() {
     change("mlx5_0", "ACTIVE", "DOWN").finds("link-down", &["error", "is DOWN"]);
     change("mlx5_9", "ACTIVE", "DOWN").finds("link-down", &["info", "No traced process"]);
     change("mlx5_0", "INIT", "ACTIVE").quiet();
+    change("mlx5_0", "ACTIVE", PORT_MOVED).quiet();
+    let moved = EventKind::PortState { from: Some(PORT_REMOVED.to_owned()), to: PORT_MOVED.to_owned() };
+    change("mlx5_0", "ACTIVE", PORT_REMOVED)
+        .finds("link-down", &["gone"])
+        .event(PORT, moved)
+        .pass(MS)
+        .quiet();
 }
 
 #[test]
 fn rails_are_compared_only_with_their_like() {
-    let load = |share, rate, seconds| {
+    let rails = |rate| {
         let mut lab = Lab::new(2);
         let (ia, port) = (Id(60), Id(61));
         let (world, device) = (&mut lab.run.world, "mlx5_1".to_owned());
@@ -84,16 +91,39 @@ fn rails_are_compared_only_with_their_like() {
             Arc::new(Port { id: port, device, rate_bits_per_s: Some(rate), ..(*world.ports[&PORT]).clone() }),
         );
         lab.ep(1).ia = ia;
+        lab
+    };
+    let work = |mut lab: Lab, share, seconds| {
         lab.pass(SECOND_NS).repeat(seconds, |lab| {
             [(0, 100), (1, share)].into_iter().for_each(|(index, count)| lab.run.write(index, count, 1000))
         });
         lab
     };
+    let load = |share, rate, seconds| work(rails(rate), share, seconds);
     const SAME: u64 = 100_000_000_000;
     load(49, SAME, 10).finds("rail-imbalance", &["mlx5_1_bytes=2007040", "mlx5_0_bytes=4096000"]);
     [load(49, SAME, 9), load(50, SAME, 20), load(0, SAME, 20), load(10, SAME / 4, 20)]
         .iter_mut()
         .for_each(|lab| _ = lab.quiet());
+
+    for (is_one_job, comm) in [(true, None), (false, Some("backup"))] {
+        let mut lab = rails(SAME);
+        let first = lab.process().clone();
+        let comm = comm.map_or(first.comm.clone(), str::to_owned);
+        lab.run.world.processes.insert(Id(62), Arc::new(Process { id: Id(62), pid: Some(1), comm, ..first }));
+        edit(&mut lab.run.world.ias, Id(60)).unwrap().process = Id(62);
+        assert_eq!(work(lab, 10, 20).live.findings().len(), usize::from(is_one_job));
+    }
+
+    let mut opened = rails(SAME);
+    (0..2).for_each(|index| opened.run.activity(index).counters = Values::UNKNOWN);
+    opened.run.world.ias.values_mut().for_each(|ia| Arc::make_mut(ia).folded = Values::UNKNOWN);
+    for second in 1..20 {
+        for (port, rate) in [(PORT, 1 << 30), (Id(61), 1 << 24)] {
+            edit(&mut opened.run.world.ports, port).unwrap().tx_bytes = Some(second * rate);
+        }
+        opened.pass(SECOND_NS).quiet();
+    }
 }
 
 #[test]

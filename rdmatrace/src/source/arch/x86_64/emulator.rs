@@ -125,17 +125,19 @@ impl<'a, T: Text> Emulator<'a, T> {
         self.load(top, 8)
     }
 
-    /// Does an instruction with two operands that sets the flags.
+    /// Does an instruction with one or two operands that sets the flags.
     fn calculate(&mut self, instruction: &Instruction) -> Option<()> {
         use Mnemonic::*;
         let bytes = size(instruction, 0)?;
-        let (left, right) = (self.get(instruction, 0)?, self.get(instruction, 1)? & mask(bytes));
+        let right = if instruction.op_count() == 1 { 1 } else { self.get(instruction, 1)? & mask(bytes) };
+        let left = self.get(instruction, 0)?;
         let (value, carry, overflow) = match instruction.mnemonic() {
-            Add => {
+            Neg => (left.wrapping_neg(), left != 0, 0),
+            Add | Inc => {
                 let sum = left.wrapping_add(right) & mask(bytes);
                 (sum, sum < left, !(left ^ right) & (left ^ sum))
             }
-            Sub | Cmp => {
+            Sub | Cmp | Dec => {
                 (left.wrapping_sub(right), left < right, (left ^ right) & (left ^ left.wrapping_sub(right)))
             }
             And | Test => (left & right, false, 0),
@@ -231,6 +233,7 @@ impl<'a, T: Text> Emulator<'a, T> {
             _ if (Code::Cmovo_r16_rm16..=Code::Cmovg_r64_rm64).contains(&instruction.code()) => {
                 self.set(&instruction, self.get(&instruction, is_met.into())?)?
             }
+            Not => self.set(&instruction, !self.get(&instruction, 0)?)?,
             Cdqe => _ = self.registers.insert(Register::RAX, sign_extended(self.register(Register::EAX)?, 4)),
             _ if instruction.op0_register().is_xmm() || instruction.op1_register().is_xmm() => {
                 self.shuffle(&instruction)?

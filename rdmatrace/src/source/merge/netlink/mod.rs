@@ -17,7 +17,7 @@ use self::psn::Load;
 use self::track::Span;
 use self::tracks::Tracks;
 use self::users::{Arrival, Users, is_alive};
-use crate::model::{Engine, GapKind};
+use crate::model::{Engine, GapKind, SECOND_NS};
 use crate::source::draft::Draft;
 use crate::source::netlink::{Device, Dump};
 use crate::source::paced::{Readings, Taken};
@@ -51,7 +51,10 @@ impl View {
             loads.insert(port.port, Load::of(port, loads.get(&port.port)));
         }
         let has_news = last || !dumps.is_empty();
-        for Taken { begun_ns, ended_ns, value: dump } in dumps {
+        for Taken { begun_ns, ended_ns, rest, value: dump } in dumps {
+            let period_ns = ended_ns - begun_ns + rest.as_nanos() as u64;
+            draft.world.health.listing_period_s =
+                Some(period_ns.div_ceil(SECOND_NS)).filter(|period| *period > 1);
             let span = draft.moment(begun_ns)..draft.moment(ended_ns);
             for device in &dump.devices {
                 self.take_in(draft, targets, device, &span);

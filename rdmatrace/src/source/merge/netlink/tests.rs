@@ -70,8 +70,12 @@ impl Harness {
             nothing: IaValues::ZERO,
         };
         let begun_ns = self.draft.start_ns + self.now_ns - 500 * SECOND_NS;
-        let dump =
-            Taken { begun_ns, ended_ns: begun_ns + 1, value: Dump { devices: vec![device], failure: None } };
+        let dump = Taken {
+            rest: Duration::ZERO,
+            begun_ns,
+            ended_ns: begun_ns + 1,
+            value: Dump { devices: vec![device], failure: None },
+        };
         self.view.frame(
             &mut self.draft,
             &mut Targets::new(Scope::Named),
@@ -173,7 +177,7 @@ fn only_a_qp_that_keeps_sending_without_a_post_is_not_visible() {
         let qp_num = harness.draft.world.eps.len() as u32;
         harness.ep(qp_num, created_ns)
     });
-    for (id, counter) in [(posting, EpCounter::PostWrite), (draining, EpCounter::SendCompletions)] {
+    for (id, counter) in [(posting, EpCounter::Posts), (draining, EpCounter::SendCompletions)] {
         edit(&mut harness.draft.world.activity, id).unwrap().counters.add(counter, 1);
     }
     for step in 0..8 {

@@ -186,7 +186,8 @@ impl QpRings for Qp {
         let is_whole = self.psns(memory, index)? == psns
             && self.send.distance(self.indexes[0], producer) <= self.send.distance(self.indexes[0], index);
         let requests = self.send.distance(self.indexes[0], producer);
-        let mut receives = None;
+        let mut receives =
+            Some(Receives { posted: Known::exactly(0), polled: None, depth: Known::exactly(0) });
         if let Some(ring) = self.receive {
             let [posted, taken] = ring.indexes(memory)?;
             let gain = ring.distance(std::mem::replace(&mut self.indexes[2], posted), posted);

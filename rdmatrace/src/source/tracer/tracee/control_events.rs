@@ -170,7 +170,12 @@ impl Tracee {
         }
         let probed_ns = |has_role: fn(Role) -> bool| {
             let places = wanted.iter().filter(|(function, _)| has_role(function.role));
-            places.map(|(_, place)| self.hooks.since_ns(*place)).max().unwrap_or(0)
+            // What was hooked before counting began has missed nothing that counts.
+            let times = places.map(|(_, place)| self.hooks.since_ns(*place));
+            times
+                .filter(|ns| self.counting_ns.is_some_and(|counting_ns| counting_ns < *ns))
+                .max()
+                .unwrap_or(0)
         };
         let hooked = Hooked {
             role,

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use rdmatrace_common::verbs;
 
 use super::cq::{Cq, MAX_ENTRIES};
-use super::qp::{Offsets, Qp, Writer};
+use super::qp::{Offsets, Qp, ReceiveQueue, Writer};
 use super::wqe::{Addressing, BLOCK_BYTES, MAX_BLOCKS, SendRing};
 use crate::model::QpType;
 use crate::source::arch::emulator::{Emulator, SCRATCH};
@@ -196,7 +196,7 @@ impl Library {
             return Ok(None);
         }
         let answer = answer.context("its mlx5dv_init_obj cannot be followed")?;
-        let [blocks, stride, receives] =
+        let [blocks, stride, entries] =
             [answer::SEND_BLOCKS, answer::SEND_STRIDE, answer::RECEIVE_ENTRIES].map(|at| word(&answer, at));
         let buffer = pointer(&answer, answer::SEND_BUFFER);
         if blocks == 0 {
@@ -214,16 +214,20 @@ impl Library {
             (self.offsets.wr_ids, self.offsets.send) =
                 (start.context("a QP's wr_ids are not to be found")? + 8, count + 8);
         }
-        if self.offsets.receive == 0 && receives != 0 {
-            self.offsets.receive =
-                self.source(copy, QP, object, answer::RECEIVE_ENTRIES, receives).map_or(0, |count| count + 8);
+        let receives = match (public.srq, entries) {
+            (0, 0) => ReceiveQueue::Absent,
+            (0, _) => ReceiveQueue::Own,
+            _ => ReceiveQueue::Shared,
+        };
+        if self.offsets.receive == 0 && receives == ReceiveQueue::Own {
+            let count = self.source(copy, QP, object, answer::RECEIVE_ENTRIES, entries);
+            self.offsets.receive = count.context("a QP's receive indexes are not to be found")? + 8;
         }
         let doorbell = pointer(&answer, answer::DOORBELL).wrapping_add(4);
         let ring = SendRing { qp_num: public.qp_num, buffer, blocks: blocks.into(), doorbell, addressing };
-        let has_receives = receives != 0 && self.offsets.receive != 0 && public.srq == 0;
         let rings = Box::new(Qp::new(
             ring,
-            Writer::Library { object, identity: public, offsets: self.offsets, has_receives },
+            Writer::Library { object, identity: public, offsets: self.offsets, receives },
         ));
         let srq = Some(public.srq).filter(|srq| *srq != 0);
         Ok(Some((

@@ -23,10 +23,19 @@ pub struct Offsets {
     pub wr_ids: u64,
 }
 
+/// Where a QP's receives are posted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ReceiveQueue {
+    Own,
+    Shared,
+    /// It takes none.
+    Absent,
+}
+
 /// Who writes the ring.
 pub enum Writer {
     /// libmlx5, for the `ibv_qp` at `object`, which has these first bytes for as long as it lives.
-    Library { object: u64, identity: verbs::Qp, offsets: Offsets, has_receives: bool },
+    Library { object: u64, identity: verbs::Qp, offsets: Offsets, receives: ReceiveQueue },
     /// UCX, whose description begins at `index` with two 16-bit indexes: the next block, and the latest request's.
     Ucx {
         index: u64,
@@ -89,11 +98,12 @@ impl Qp {
         &mut self,
         object: &[u8],
         offsets: Offsets,
-        has_receives: bool,
+        queue: ReceiveQueue,
         state: QpState,
     ) -> Advance {
         let send: [u32; 3] = field(object, offsets.send);
-        let receive: [u32; 2] = if has_receives { field(object, offsets.receive) } else { [0; 2] };
+        let receive: [u32; 2] =
+            if queue == ReceiveQueue::Own { field(object, offsets.receive) } else { [0; 2] };
         // A reset starts every count from zero. The first reading may be of counts that have any value.
         let has_gone_back = |now: u32, before: u32| before != 0 && now.wrapping_sub(before) > u32::MAX / 2;
         let was_reset = has_gone_back(send[0], self.send[0]) || has_gone_back(receive[0], self.receive[0]);
@@ -104,9 +114,9 @@ impl Qp {
         // The counts are not read at one instant, so a busy QP may seem to have retired more than it has posted.
         let level =
             |[posted, retired]: [u32; 2]| Some(gain(posted, retired)).filter(|level| *level <= INDEXES);
-        let receives = has_receives.then(|| Receives {
+        let receives = Some(Receives {
             posted: Known::exactly(gain(receive[0], self.receive[0])).whole_if(!was_reset),
-            polled: Some(gain(receive[1], self.receive[1])),
+            polled: (queue != ReceiveQueue::Shared).then(|| gain(receive[1], self.receive[1])),
             depth: level(receive).into(),
         });
         // An aborted batch takes its blocks back.
@@ -149,7 +159,7 @@ impl Qp {
 impl QpRings for Qp {
     fn advance(&mut self, memory: &dyn Peek, hint: Option<Hint>) -> Option<Advance> {
         match self.writer {
-            Writer::Library { object, identity, offsets, has_receives } => {
+            Writer::Library { object, identity, offsets, receives } => {
                 // The doorbell is read first, so that it cannot be ahead of an index that libmlx5 has just moved.
                 let is_quiet = self.send[2] == 0 || !self.is_librarys();
                 let rung = if is_quiet { self.ring.rung(memory)? } else { 0 };
@@ -165,7 +175,7 @@ impl QpRings for Qp {
                     self.rung_ahead = if is_ahead { self.rung_ahead + 1 } else { 0 };
                 }
                 Some(match self.is_librarys() {
-                    true => self.advance_in_library(&bytes, offsets, has_receives, now.state.into()),
+                    true => self.advance_in_library(&bytes, offsets, receives, now.state.into()),
                     false => self.advance_to(rung, None, now.state.into()),
                 })
             }
