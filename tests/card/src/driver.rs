@@ -1,65 +1,99 @@
-//! The driver: answers the uverbs commands that a program needs to get RC traffic going.
+//! The driver: answers the uverbs commands that a program needs to get traffic going.
+
+use std::os::fd::RawFd;
 
 use nix::errno::Errno;
 
 use crate::abi::*;
-use crate::rings::{Card, Cq, Doorbell, MAX_OBJECTS, Qp};
+use crate::card::Card;
+use crate::command::Command;
+use crate::events::Subscription;
+use crate::identity;
+use crate::queues::{Cq, Kind, Qp, Region, Rq};
+use crate::request::SEGMENT_BYTES;
 
-/// A command as libibverbs writes it: a header, the generic part, then mlx5's part. The generic part
-/// begins with the address for the response, which is likewise in two parts.
-pub struct Command {
-    header: ib_uverbs_cmd_hdr,
-    body: *const u8,
+const EXTENDED_CREATE_CQ: u32 = IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_CQ;
+const EXTENDED_CREATE_QP: u32 = IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_CREATE_QP;
+const EXTENDED_MODIFY_QP: u32 = IB_USER_VERBS_CMD_FLAG_EXTENDED | IB_USER_VERBS_EX_CMD_MODIFY_QP;
+
+/// `ib_uverbs_create_qp`, as the part that it has in common with the extended command.
+#[repr(C)]
+struct PlainCreateQp {
+    response: u64,
+    wanted: WantedQp,
 }
 
-/// Two structures back to back.
-#[repr(C, packed)]
-struct Parts<Generic, Mlx5>(Generic, Mlx5);
+/// How `ib_uverbs_ex_create_qp` begins.
+#[repr(C)]
+struct WantedQp {
+    user_handle: u64,
+    pd: u32,
+    send_cq: u32,
+    recv_cq: u32,
+    srq: u32,
+    /// The QP's capacities, in the order that the response repeats them.
+    capacities: [u32; 5],
+    signals_all: u8,
+    qp_type: u8,
+    is_srq: u8,
+}
 
-impl Command {
-    /// # Safety
-    /// `start` is a command of libibverbs, which outlives the result.
-    pub unsafe fn at(start: *const ib_uverbs_cmd_hdr) -> Self {
-        // SAFETY: the caller's promise.
-        unsafe { Self { header: start.read_unaligned(), body: start.add(1).cast() } }
-    }
+const _: () = assert!(size_of::<PlainCreateQp>() == size_of::<ib_uverbs_create_qp>());
 
-    fn body<T>(&self) -> T {
-        assert!(size_of::<ib_uverbs_cmd_hdr>() + size_of::<T>() <= usize::from(self.header.in_words) * 4);
-        // SAFETY: the command is that long, and every `T` in this file is plain integers.
-        unsafe { self.body.cast::<T>().read_unaligned() }
-    }
-
-    /// Fills the response with `value`, then with zeroes.
-    fn respond<T>(&self, value: T) {
-        let room = usize::from(self.header.out_words) * 4;
-        if room > 0 {
-            let response = self.body::<u64>() as *mut u8;
-            // SAFETY: the header gives the room that libibverbs has at that address.
-            unsafe {
-                response.write_bytes(0, room);
-                response.copy_from_nonoverlapping((&raw const value).cast(), room.min(size_of::<T>()));
-            }
+/// Carries out one command. libibverbs falls back on the plain ones when an extended one is refused.
+pub fn answer(card: &mut Card, command: &mut Command) -> Result<(), Errno> {
+    match command.number {
+        IB_USER_VERBS_CMD_GET_CONTEXT => {
+            let (_, library): (ib_uverbs_get_context, _) = command.parts();
+            // Off a fabric nothing fails, so there are no events.
+            let events =
+                if card.fabric.is_some() { card.channels.open(Some(command.device))? } else { silence()? };
+            let generic = ib_uverbs_get_context_resp {
+                async_fd: events as u32,
+                num_comp_vectors: 1,
+                ..Default::default()
+            };
+            command.respond_in_parts((generic, identity::context(&library)));
         }
-    }
-}
-
-/// Carries out one command. libibverbs falls back on these when the extended ones are refused.
-pub fn answer(card: &mut Card, command: &Command) -> Result<(), Errno> {
-    match command.header.command {
-        IB_USER_VERBS_CMD_GET_CONTEXT => command.respond(open(card)?),
-        IB_USER_VERBS_CMD_QUERY_DEVICE => command.respond(device()),
-        IB_USER_VERBS_CMD_QUERY_PORT => command.respond(port()),
-        IB_USER_VERBS_CMD_CREATE_CQ => command.respond(create_cq(card, command.body())?),
-        IB_USER_VERBS_CMD_CREATE_QP => command.respond(create_qp(card, command.body())?),
-        IB_USER_VERBS_CMD_MODIFY_QP => modify_qp(card, command.body())?,
+        IB_USER_VERBS_CMD_QUERY_DEVICE => command.respond(identity::device()),
+        IB_USER_VERBS_CMD_QUERY_PORT => command.respond(identity::port()),
+        IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL => command.respond(silence()?),
+        IB_USER_VERBS_CMD_CREATE_CQ => {
+            let (wanted, rings): (ib_uverbs_create_cq, _) = command.parts();
+            command.respond_in_parts(create_cq(card, wanted.cqe, 0, &rings)?);
+        }
+        EXTENDED_CREATE_CQ => {
+            let (wanted, rings): (ib_uverbs_ex_create_cq, _) = command.parts();
+            command.respond_in_parts(create_cq(card, wanted.cqe, wanted.flags, &rings)?);
+        }
+        IB_USER_VERBS_CMD_CREATE_SRQ => command.respond_in_parts(create_srq(card, command.parts())?),
+        IB_USER_VERBS_CMD_CREATE_QP => {
+            let (PlainCreateQp { wanted, .. }, rings) = command.parts();
+            command.respond(create_qp(card, command.device, (wanted, rings))?);
+        }
+        EXTENDED_CREATE_QP => command.respond(create_qp(card, command.device, command.parts())?),
+        IB_USER_VERBS_CMD_MODIFY_QP => _ = modify_qp(card, &command.body())?,
+        EXTENDED_MODIFY_QP => {
+            // This is how a DC target learns its number.
+            let dctn = modify_qp(card, &command.body())?;
+            command.respond_in_parts((
+                (),
+                mlx5_ib_modify_qp_resp { response_length: 8, dctn, ..Default::default() },
+            ));
+        }
         IB_USER_VERBS_CMD_QUERY_QP => {
-            let qp = card.qps.get(command.body::<ib_uverbs_query_qp>().qp_handle).ok_or(Errno::EINVAL)?;
+            let qp = card.qp(command.body::<ib_uverbs_query_qp>().qp_handle)?;
             command.respond(ib_uverbs_query_qp_resp { qp_state: qp.state as u8, ..Default::default() });
         }
         IB_USER_VERBS_CMD_REG_MR => {
-            card.last_key += 1;
-            let key = card.last_key;
+            let ib_uverbs_reg_mr { start, length, hca_va, access_flags, .. } = command.body();
+            let key = card.register(Region {
+                owner: card.us,
+                start,
+                io_address: hca_va,
+                bytes: length,
+                access: access_flags,
+            })?;
             command.respond(ib_uverbs_reg_mr_resp {
                 mr_handle: key,
                 lkey: key,
@@ -67,144 +101,134 @@ pub fn answer(card: &mut Card, command: &Command) -> Result<(), Errno> {
                 ..Default::default()
             });
         }
+        IB_USER_VERBS_CMD_DEREG_MR => card.deregister(command.body::<ib_uverbs_dereg_mr>().mr_handle),
         IB_USER_VERBS_CMD_DESTROY_QP => {
-            card.qps.remove(command.body::<ib_uverbs_destroy_qp>().qp_handle).ok_or(Errno::EINVAL)?;
-            command.respond(());
+            let qp = card.remove_qp(command.body::<ib_uverbs_destroy_qp>().qp_handle)?;
+            let events_reported = qp.events.map_or(0, |events| events.acknowledged());
+            command.respond(ib_uverbs_destroy_qp_resp { events_reported });
+        }
+        IB_USER_VERBS_CMD_DESTROY_SRQ => {
+            card.rqs.remove(command.body::<ib_uverbs_destroy_srq>().srq_handle).ok_or(Errno::EINVAL)?;
         }
         IB_USER_VERBS_CMD_DESTROY_CQ => {
             card.cqs.remove(command.body::<ib_uverbs_destroy_cq>().cq_handle).ok_or(Errno::EINVAL)?;
-            command.respond(());
         }
-        IB_USER_VERBS_CMD_ALLOC_PD | IB_USER_VERBS_CMD_DEALLOC_PD | IB_USER_VERBS_CMD_DEREG_MR => {
-            command.respond(());
-        }
+        IB_USER_VERBS_CMD_ALLOC_PD | IB_USER_VERBS_CMD_DEALLOC_PD => (),
         _ => return Err(Errno::EOPNOTSUPP),
     }
     Ok(())
 }
 
-fn open(card: &mut Card) -> Result<Parts<ib_uverbs_get_context_resp, mlx5_ib_alloc_ucontext_resp>, Errno> {
-    if card.first_qp_num == 0 {
-        // Each process numbers its QPs in a range of its own, which tells a remote peer from a local one.
-        card.first_qp_num = (std::process::id() % 127 + 1) * MAX_OBJECTS;
-    }
+/// A descriptor that never becomes readable.
+fn silence() -> Result<RawFd, Errno> {
     // SAFETY: the call takes no pointer.
-    let async_fd = Errno::result(unsafe { libc::eventfd(0, libc::EFD_CLOEXEC) })? as u32;
-    Ok(Parts(
-        ib_uverbs_get_context_resp { async_fd, num_comp_vectors: 1, ..Default::default() },
-        mlx5_ib_alloc_ucontext_resp {
-            qp_tab_size: MAX_OBJECTS,
-            bf_reg_size: 512,
-            tot_bfregs: 16,
-            cache_line_size: 64,
-            max_sq_desc_sz: 1024,
-            max_rq_desc_sz: 512,
-            max_send_wqebb: 1 << 15,
-            max_recv_wr: 1 << 15,
-            max_srq_recv_wr: (1 << 15) - 1,
-            num_ports: 1,
-            cqe_version: 1,
-            log_uar_size: 12,
-            num_uars_per_page: 1,
-            ..Default::default()
-        },
-    ))
-}
-
-/// A ConnectX-6.
-fn device() -> ib_uverbs_query_device_resp {
-    ib_uverbs_query_device_resp {
-        vendor_id: 0x2c9,
-        vendor_part_id: 4123,
-        max_mr_size: u64::MAX,
-        max_qp: MAX_OBJECTS,
-        max_qp_wr: 1 << 15,
-        max_sge: 30,
-        max_sge_rd: 30,
-        max_cq: MAX_OBJECTS,
-        max_cqe: (1 << 22) - 1,
-        max_mr: 1 << 24,
-        max_pd: 1 << 24,
-        max_qp_rd_atom: 16,
-        max_qp_init_rd_atom: 16,
-        atomic_cap: IBV_ATOMIC_HCA,
-        max_pkeys: 1,
-        phys_port_cnt: 1,
-        ..Default::default()
-    }
-}
-
-/// An active 4X HDR link.
-fn port() -> ib_uverbs_query_port_resp {
-    ib_uverbs_query_port_resp {
-        state: IBV_PORT_ACTIVE as u8,
-        phys_state: 5,
-        max_mtu: IBV_MTU_4096 as u8,
-        active_mtu: IBV_MTU_4096 as u8,
-        max_msg_sz: 1 << 30,
-        gid_tbl_len: 1,
-        pkey_tbl_len: 1,
-        lid: 1,
-        sm_lid: 1,
-        active_width: 2,
-        active_speed: 64,
-        link_layer: IBV_LINK_LAYER_INFINIBAND as u8,
-        ..Default::default()
-    }
+    Errno::result(unsafe { libc::eventfd(0, libc::EFD_CLOEXEC) })
 }
 
 fn create_cq(
     card: &mut Card,
-    Parts(wanted, rings): Parts<ib_uverbs_create_cq, mlx5_ib_create_cq>,
-) -> Result<ib_uverbs_create_cq_resp, Errno> {
-    let doorbell = Doorbell(rings.db_addr as _);
-    let cq = Cq { ring: rings.buf_addr as _, entries: wanted.cqe + 1, doorbell, produced: 0 };
+    cqe: u32,
+    flags: u32,
+    rings: &mlx5_ib_create_cq,
+) -> Result<(ib_uverbs_create_cq_resp, mlx5_ib_create_cq_resp), Errno> {
+    let cq = Cq {
+        ring: rings.buf_addr,
+        entries: cqe + 1,
+        entry_bytes: rings.cqe_size,
+        doorbell: rings.db_addr,
+        may_overrun: flags & IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN != 0,
+        produced: 0,
+    };
     let cq_handle = card.cqs.insert(cq).ok_or(Errno::ENOMEM)?;
-    Ok(ib_uverbs_create_cq_resp { cq_handle, cqe: wanted.cqe, ..Default::default() })
+    Ok((
+        ib_uverbs_create_cq_resp { cq_handle, cqe, ..Default::default() },
+        mlx5_ib_create_cq_resp { cqn: cq_handle, ..Default::default() },
+    ))
+}
+
+fn create_srq(
+    card: &mut Card,
+    (wanted, rings): (ib_uverbs_create_srq, mlx5_ib_create_srq),
+) -> Result<(ib_uverbs_create_srq_resp, mlx5_ib_create_srq_resp), Errno> {
+    let entries = (wanted.max_wr + 1).next_power_of_two();
+    let rq = Rq {
+        ring: rings.buf_addr,
+        entries,
+        entry_bytes: ((wanted.max_sge.max(1) + 1) * SEGMENT_BYTES).next_power_of_two(),
+        doorbell: rings.db_addr,
+        is_shared: true,
+        is_linked: true,
+        ..Default::default()
+    };
+    let srq_handle = card.rqs.insert(rq).ok_or(Errno::ENOMEM)?;
+    Ok((
+        ib_uverbs_create_srq_resp {
+            srq_handle,
+            max_wr: entries - 1,
+            max_sge: wanted.max_sge,
+            ..Default::default()
+        },
+        mlx5_ib_create_srq_resp { srqn: srq_handle, ..Default::default() },
+    ))
 }
 
 fn create_qp(
     card: &mut Card,
-    Parts(wanted, rings): Parts<ib_uverbs_create_qp, mlx5_ib_create_qp>,
+    device: RawFd,
+    (wanted, rings): (WantedQp, mlx5_ib_create_qp),
 ) -> Result<ib_uverbs_create_qp_resp, Errno> {
-    if u32::from(wanted.qp_type) != IBV_QPT_RC || wanted.is_srq != 0 {
-        return Err(Errno::EOPNOTSUPP);
-    }
-    let qp = Qp {
-        send_ring: (rings.buf_addr + u64::from(rings.rq_wqe_count << rings.rq_wqe_shift)) as _,
-        send_blocks: rings.sq_wqe_count,
-        doorbell: Doorbell(rings.db_addr as _),
-        send_cq: wanted.send_cq_handle,
-        recv_cq: wanted.recv_cq_handle,
-        user_index: rings.uidx,
-        peer_qp_num: 0,
-        state: IBV_QPS_RESET,
-        blocks_consumed: 0,
-        receives_consumed: 0,
+    let kind = match wanted.qp_type.into() {
+        _ if rings.flags & MLX5_QP_FLAG_TYPE_DCT != 0 => Kind::DcTarget,
+        _ if rings.flags & MLX5_QP_FLAG_TYPE_DCI != 0 => Kind::DcInitiator,
+        IBV_QPT_RC => Kind::Rc,
+        IBV_QPT_UD => Kind::Ud,
+        _ => return Err(Errno::EOPNOTSUPP),
     };
-    let qp_handle = card.qps.insert(qp).ok_or(Errno::ENOMEM)?;
+    let rq = if wanted.is_srq != 0 {
+        Some(wanted.srq)
+    } else if rings.rq_wqe_count != 0 {
+        let (entries, entry_bytes) = (rings.rq_wqe_count, 1 << rings.rq_wqe_shift);
+        let rq =
+            Rq { ring: rings.buf_addr, entries, entry_bytes, doorbell: rings.db_addr, ..Default::default() };
+        Some(card.rqs.insert(rq).ok_or(Errno::ENOMEM)?)
+    } else {
+        None
+    };
+    let events =
+        Subscription { channel: device, cookie: wanted.user_handle, is_devx: false, was_sent: false };
+    let (qp_handle, qpn) = card.add_qp(Qp {
+        kind,
+        send_ring: rings.buf_addr + u64::from(rings.rq_wqe_count << rings.rq_wqe_shift),
+        send_blocks: rings.sq_wqe_count,
+        doorbell: rings.db_addr,
+        send_cq: wanted.send_cq,
+        recv_cq: wanted.recv_cq,
+        rq,
+        user_index: rings.uidx,
+        events: (wanted.is_srq != 0).then_some(events),
+        ..Default::default()
+    })?;
+    let [max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data] = wanted.capacities;
     Ok(ib_uverbs_create_qp_resp {
         qp_handle,
-        qpn: card.first_qp_num + qp_handle,
-        max_send_wr: wanted.max_send_wr,
-        max_recv_wr: wanted.max_recv_wr,
-        max_send_sge: wanted.max_send_sge,
-        max_recv_sge: wanted.max_recv_sge,
-        max_inline_data: wanted.max_inline_data,
+        qpn,
+        max_send_wr,
+        max_recv_wr,
+        max_send_sge,
+        max_recv_sge,
+        max_inline_data,
         ..Default::default()
     })
 }
 
-fn modify_qp(card: &mut Card, change: ib_uverbs_modify_qp) -> Result<(), Errno> {
-    let qp = card.qps.get(change.qp_handle).ok_or(Errno::EINVAL)?;
+/// Gives the QP's number.
+fn modify_qp(card: &mut Card, change: &ib_uverbs_modify_qp) -> Result<u32, Errno> {
     if change.attr_mask & IBV_QP_STATE != 0 {
-        qp.state = change.qp_state.into();
+        card.set_state(change.qp_handle, change.qp_state.into())?;
     }
+    let qp = card.qp(change.qp_handle)?;
     if change.attr_mask & IBV_QP_DEST_QPN != 0 {
         qp.peer_qp_num = change.dest_qp_num;
     }
-    if qp.state == IBV_QPS_RESET {
-        (qp.blocks_consumed, qp.receives_consumed) = (0, 0);
-    }
-    Ok(())
+    Ok(qp.number)
 }

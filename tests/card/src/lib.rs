@@ -1,11 +1,32 @@
 //! A stand-in for the kernel driver and the card under the real libibverbs and libmlx5.
 //!
-//! Preloaded into a verbs program (see `with-card`), it answers the commands that libibverbs writes to the
-//! device, and turns the requests that libmlx5 puts on its rings into completions. It knows RC only. No
-//! payload moves, nothing fails, and a receive completes only when both QPs are in one process.
+//! Preloaded into a verbs program (see `with-card`), it answers the commands that libibverbs gives the
+//! device, and turns the requests that the program puts on its rings into completions. It knows RC, UD, DC,
+//! SRQs, and as much of DEVX as UCX uses.
+//!
+//! By itself it is lenient and fast. No payload moves, nothing fails, and a receive completes only when both
+//! QPs are in one process.
+//!
+//! Processes that have the same file in `STANDIN_CARD_FABRIC` share one card, which is strict. Payload moves,
+//! keys and lengths are checked, a dead peer is an error, a failed QP is flushed, and a send waits for ever
+//! for a receive. While the file's first byte is `1`, that card is paused. The processes must be in one pid
+//! namespace, and be allowed to trace each other.
 
+mod card;
+mod command;
 mod driver;
-mod rings;
+mod events;
+mod execute;
+mod fabric;
+mod firmware;
+mod identity;
+mod ioctls;
+mod memory;
+mod queues;
+mod request;
+mod running;
+mod table;
+mod transfer;
 
 #[allow(
     warnings,
@@ -18,65 +39,12 @@ mod abi {
     include!(concat!(env!("OUT_DIR"), "/abi.rs"));
 }
 
-use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, Once};
-use std::time::{Duration, Instant};
-use std::{mem, thread};
+use std::{mem, slice};
 
-use rings::Card;
+use nix::errno::Errno;
 
-/// The card, beside its lock and not inside it, so that a single-threaded benchmark can do without.
-struct Shared {
-    lock: Mutex<()>,
-    card: UnsafeCell<Card>,
-}
-
-// SAFETY: the card is reached under the lock, or by a program that has promised to have one thread.
-unsafe impl Sync for Shared {}
-
-static SHARED: Shared = Shared { lock: Mutex::new(()), card: UnsafeCell::new(Card::new()) };
-static DRIVEN_BY_HAND: AtomicBool = AtomicBool::new(false);
-
-fn with_card<T>(action: impl FnOnce(&mut Card) -> T) -> T {
-    let _held = SHARED.lock.lock().expect("the card has not panicked");
-    // SAFETY: the lock is held.
-    action(unsafe { &mut *SHARED.card.get() })
-}
-
-/// No doorbell wakes this thread, so it spins while there is traffic and naps when there is none.
-fn run_card() {
-    const SPIN: Duration = Duration::from_micros(200);
-    const LONGEST_NAP: Duration = Duration::from_millis(2);
-    let mut last_work = Instant::now();
-    loop {
-        let idle = last_work.elapsed();
-        if with_card(Card::drain_all) {
-            last_work = Instant::now();
-        } else if idle > SPIN {
-            let sweep = last_work.elapsed() - idle;
-            // Sweeping thousands of idle QPs must not take more than a twentieth of a core.
-            thread::sleep(idle.min(LONGEST_NAP.max(sweep * 20)));
-            continue;
-        }
-        thread::yield_now();
-    }
-}
-
-/// Keeps the card's thread from starting, and gives the function that drains one QP, by number, in its
-/// place. That keeps a benchmark on one core. Call it before the device is opened.
-#[unsafe(no_mangle)]
-pub extern "C" fn standin_card_by_hand() -> unsafe extern "C" fn(u32) {
-    /// # Safety
-    /// No other thread may be in a verbs call.
-    unsafe extern "C" fn drain(qp_num: u32) {
-        // SAFETY: the card has no thread, and the caller has no other that uses it.
-        unsafe { &mut *SHARED.card.get() }.drain_numbered(qp_num);
-    }
-    DRIVEN_BY_HAND.store(true, Ordering::Relaxed);
-    drain
-}
+use card::Card;
 
 fn is_the_device(fd: c_int) -> bool {
     // SAFETY: zeroes are a valid `stat`, and both calls only fill one in.
@@ -89,6 +57,11 @@ fn is_the_device(fd: c_int) -> bool {
     }
 }
 
+/// Whether the driver's `answer` succeeded. If not, `errno` says why.
+fn serve(answer: impl FnOnce(&mut Card) -> Result<(), Errno>) -> bool {
+    running::with_card(|card| card.exclusively(answer)).map_err(Errno::set).is_ok()
+}
+
 /// Takes the place of libc's `write`.
 ///
 /// # Safety
@@ -99,17 +72,23 @@ pub unsafe extern "C" fn write(fd: c_int, buffer: *const c_void, length: usize) 
         // SAFETY: the caller's own arguments.
         return unsafe { libc::syscall(libc::SYS_write, fd, buffer, length) } as isize;
     }
-    static THREAD: Once = Once::new();
-    if !DRIVEN_BY_HAND.load(Ordering::Relaxed) {
-        THREAD.call_once(|| drop(thread::spawn(run_card)));
-    }
     // SAFETY: the caller vouches for the command.
-    let command = unsafe { driver::Command::at(buffer.cast()) };
-    match with_card(|card| driver::answer(card, &command)) {
-        Ok(()) => length as isize,
-        Err(errno) => {
-            errno.set();
-            -1
-        }
+    let mut command = unsafe { command::Command::parse(fd, slice::from_raw_parts(buffer.cast(), length)) };
+    if serve(|card| driver::answer(card, &mut command)) { length as isize } else { -1 }
+}
+
+/// Takes the place of libc's `ioctl`. That is variadic, but on Linux its one further argument is passed as a
+/// fixed one would be.
+///
+/// # Safety
+/// As libc's; and a verbs ioctl on the device must be one of libibverbs.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ioctl(fd: c_int, request: libc::Ioctl, argument: *mut c_void) -> c_int {
+    if request != ioctls::REQUEST || !is_the_device(fd) {
+        // SAFETY: the caller's own arguments.
+        return unsafe { libc::syscall(libc::SYS_ioctl, fd, request, argument) } as c_int;
     }
+    // SAFETY: the caller vouches for the call.
+    let mut call = unsafe { ioctls::Call::at(argument.cast()) };
+    if serve(|card| ioctls::answer(card, &mut call)) { 0 } else { -1 }
 }

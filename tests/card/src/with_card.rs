@@ -14,7 +14,7 @@ use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
-/// The last is a second /dev/zero: it can be mapped, and it refuses ioctls, so libibverbs turns to `write`.
+/// The last is a second /dev/zero: it can be mapped, and the preloaded card answers what is sent to it.
 const NODES: &[(&str, u64, u64)] = &[
     ("null", 1, 3),
     ("zero", 1, 5),
@@ -32,6 +32,8 @@ const SYSFS: &[(&str, &str)] = &[
     ("infiniband_verbs/uverbs0/dev", "1:5"),
     ("infiniband_verbs/uverbs0/ibdev", "mlx5_0"),
     ("infiniband/mlx5_0/device/modalias", "pci:v000015B3d0000101Bsv000015B3sd00000007bc02sc07i00"),
+    ("infiniband/mlx5_0/device/vendor", "0x15b3"),
+    ("infiniband/mlx5_0/device/device", "0x101b"),
     ("infiniband/mlx5_0/node_type", "1: CA"),
     ("infiniband/mlx5_0/node_guid", "0002:c900:0000:0001"),
     ("infiniband/mlx5_0/ports/1/state", "4: ACTIVE"),
@@ -72,6 +74,14 @@ fn replace_dev() -> Result<()> {
 
 fn replace_sysfs() -> Result<()> {
     attach("class", "/sys/class", Some("tmpfs"), MsFlags::empty())?;
+    // UCX takes the card's model from the folder that is two levels above the device's real path.
+    let pci = Path::new("/sys/class/pci/0000:01:00.0");
+    let device = pci.join("infiniband/mlx5_0");
+    for folder in [&device, Path::new("/sys/class/infiniband"), Path::new("/sys/class/net")] {
+        fs::create_dir_all(folder)?;
+    }
+    symlink(&device, "/sys/class/infiniband/mlx5_0")?;
+    symlink(pci, device.join("device"))?;
     for (name, value) in SYSFS {
         let file = Path::new("/sys/class").join(name);
         fs::create_dir_all(file.with_file_name(""))?;
