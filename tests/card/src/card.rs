@@ -110,7 +110,7 @@ impl Card {
         let qp = self.qps.get(handle).ok_or(Errno::EINVAL)?;
         qp.state = state;
         if state == IBV_QPS_RESET {
-            qp.blocks_consumed = 0;
+            (qp.blocks_consumed, qp.unanswered_since) = (0, None);
         }
         match (state, qp.rq.and_then(|rq| self.rqs.get(rq)), &mut qp.events) {
             (IBV_QPS_RESET, Some(rq), _) if !rq.is_shared => (rq.consumed, rq.next) = (0, 0),

@@ -10,7 +10,8 @@
 //! Processes that have the same file in `STANDIN_CARD_FABRIC` share one card, which is strict. Payload moves,
 //! keys and lengths are checked, a dead peer is an error, a failed QP is flushed, and a send waits for ever
 //! for a receive. While the file's first byte is `1`, that card is paused. The processes must be in one pid
-//! namespace, and be allowed to trace each other.
+//! namespace, and be allowed to trace each other. A child that is forked after the device was opened
+//! must exec before it uses the card.
 
 mod card;
 mod command;

@@ -1,7 +1,7 @@
 //! The memory of this process, or of another on the fabric.
 
 use std::ptr;
-use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use nix::errno::Errno;
 
@@ -80,19 +80,25 @@ impl Memory {
 
     /// Writes an entry of a CQ. Its last byte hands it to the program, and so is written last.
     #[inline]
-    pub fn publish(self, start: u64, entry: &mut [u8; 64]) {
+    pub fn publish(self, start: u64, entry: [u64; 8]) {
+        let [body @ .., last] = entry;
         match self {
             // SAFETY: the ring outlives its queue, and the program leaves the entry alone until it is handed over.
             Self::Ours => unsafe {
-                ptr::copy_nonoverlapping(entry.as_ptr(), start as *mut u8, 63);
-                AtomicU8::from_ptr((start + 63) as _).store(entry[63], Ordering::Release);
+                (start as *mut [u64; 7]).write(body);
+                AtomicU64::from_ptr((start + 56) as _).store(last, Ordering::Release);
             },
-            Self::Of(pid) => {
-                for (offset, bytes) in [(0, 63), (63, 1)] {
-                    let ours = Span::of(&mut entry[offset..][..bytes]);
-                    _ = copy(Direction::Out, &[ours], pid, &[Span { start: start + offset as u64, ..ours }]);
-                }
-            }
+            Self::Of(pid) => publish_to(pid, start, entry),
         }
+    }
+}
+
+/// The kernel copies in no promised order, so the last byte has a call of its own.
+#[inline(never)]
+fn publish_to(pid: i32, start: u64, entry: [u64; 8]) {
+    let mut entry = entry.map(u64::to_ne_bytes);
+    for (offset, bytes) in [(0, 63), (63, 1)] {
+        let ours = Span::of(&mut entry.as_flattened_mut()[offset..][..bytes]);
+        _ = copy(Direction::Out, &[ours], pid, &[Span { start: start + offset as u64, ..ours }]);
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! The queues share no cache line with the program's data, which a real card would not disturb.
 
+use std::time::Instant;
+
 use crate::abi::*;
 use crate::events::Subscription;
 use crate::fabric::Member;
@@ -71,6 +73,8 @@ pub struct Qp {
     pub peer_qp_num: u32,
     pub state: ibv_qp_state,
     pub blocks_consumed: u16,
+    /// When its oldest request first found the peer not yet connected.
+    pub unanswered_since: Option<Instant>,
     pub events: Option<Subscription>,
 }
 
@@ -99,7 +103,7 @@ pub struct Completion {
 }
 
 /// The codes that real cards are reported to give.
-fn vendor_syndrome(syndrome: u32) -> u8 {
+fn vendor_syndrome(syndrome: u32) -> u32 {
     match syndrome {
         0 => 0,
         MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR => 0x88,
@@ -120,21 +124,23 @@ impl Cq {
     /// Adds an entry, which is laid out as `mlx5_cqe64` and `mlx5_err_cqe` are.
     #[inline(always)]
     pub fn complete(&mut self, memory: Memory, qp: &Qp, completion: Completion) {
-        const LID: u16 = 1;
-        let lap = u8::from(self.produced & self.entries != 0);
-        let mut entry = [0; 64];
-        entry[22..24].copy_from_slice(&LID.to_be_bytes());
-        entry[24..28].copy_from_slice(&completion.source_qp_num.to_be_bytes());
-        entry[32..36].copy_from_slice(&qp.user_index.to_be_bytes());
-        entry[36..40].copy_from_slice(&completion.immediate.to_be_bytes());
-        entry[44..48].copy_from_slice(&completion.bytes.to_be_bytes());
-        entry[54..56].copy_from_slice(&[vendor_syndrome(completion.syndrome), completion.syndrome as u8]);
-        entry[56..60].copy_from_slice(&(completion.opcode << 24 | qp.number).to_be_bytes());
-        entry[60..62].copy_from_slice(&completion.position.to_be_bytes());
-        entry[63] = (completion.kind as u8) << 4 | lap;
+        const LID: u32 = 1;
+        let Completion { kind, opcode, position, bytes, immediate, source_qp_num, syndrome } = completion;
+        let lap = u32::from(self.produced & self.entries != 0);
+        let pair = |first: u32, second: u32| (u64::from(first) << 32 | u64::from(second)).to_be();
+        let entry = [
+            0,
+            0,
+            pair(0, LID),
+            pair(source_qp_num, 0),
+            pair(qp.user_index, immediate),
+            pair(0, bytes),
+            pair(0, vendor_syndrome(syndrome) << 8 | syndrome),
+            pair(opcode << 24 | qp.number, u32::from(position) << 16 | kind << 4 | lap),
+        ];
         // These 64 bytes are the second half of a longer entry.
         let end = u64::from((self.produced & (self.entries - 1)) + 1) * u64::from(self.entry_bytes);
-        memory.publish(self.ring + end - 64, &mut entry);
+        memory.publish(self.ring + end - 64, entry);
         self.produced = self.produced.wrapping_add(1);
     }
 }

@@ -1,5 +1,7 @@
 //! What a request does on a fabric: it is checked, and its payload moves.
 
+use std::time::{Duration, Instant};
+
 use nix::errno::Errno;
 
 use crate::abi::*;
@@ -10,6 +12,8 @@ use crate::memory::{Direction, Span, copy};
 use crate::queues::{Kind, Qp};
 use crate::request::{Buffer, Piece, Request};
 
+/// How long a peer has to finish connecting, as a real card's retries would give it.
+const RETRY_TIME: Duration = Duration::from_secs(2);
 const NO_ANSWER: Setback = Failed(MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR);
 
 /// A copy fails when the peer has just died, or when registered memory has been unmapped.
@@ -58,8 +62,12 @@ impl Card {
         if !is_alive || matches!(peer.state, IBV_QPS_RESET | IBV_QPS_ERR) {
             return Err(NO_ANSWER);
         }
-        // A real card's retries, too, give a peer the time to finish connecting.
-        if peer.state == IBV_QPS_INIT || (request.arrival().is_some() && !self.can_receive(&peer)) {
+        if peer.state == IBV_QPS_INIT {
+            let since = self.qp(self.handle_of(qp.number))?.unanswered_since.get_or_insert_with(Instant::now);
+            return Err(if qp.kind == Kind::Ud || since.elapsed() > RETRY_TIME { NO_ANSWER } else { Wait });
+        }
+        self.qp(self.handle_of(qp.number))?.unanswered_since = None;
+        if request.arrival().is_some() && !self.can_receive(&peer) {
             return Err(Wait);
         }
         let mut remote = |access| {
