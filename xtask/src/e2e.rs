@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use xshell::{Shell, cmd};
 
-use crate::setup::{as_root, conda, debian};
+use crate::setup::{as_root, conda, debian, pypi};
 use crate::tally::Tally;
 use crate::vm::{Job, Kernel};
 use crate::{dist, paths};
@@ -95,8 +95,13 @@ impl Selection {
 
 /// The words that, put before a program, give it what the harness reads from the environment.
 pub fn harness_environment(sh: &Shell) -> Result<Vec<String>> {
-    let settings: [(&str, PathBuf); 2] =
-        [("RDMATRACE_WORKSPACE", paths::workspace()), ("RDMATRACE_RDMA_CORE_65", conda::rdma_core_65(sh)?)];
+    let settings: [(&str, PathBuf); _] = [
+        ("RDMATRACE_WORKSPACE", paths::workspace()),
+        ("RDMATRACE_RDMA_CORE_65", conda::rdma_core_65(sh)?),
+        ("RDMATRACE_OPEN_MPI", conda::open_mpi(sh)?),
+        ("RDMATRACE_NCCL_OLD", pypi::nccl(sh, "2.27.7")?),
+        ("RDMATRACE_NCCL_NEW", pypi::nccl(sh, "2.32.7")?),
+    ];
     let settings = settings.map(|(name, path)| format!("{name}={}", path.display()));
     Ok(["env".to_owned()].into_iter().chain(settings).collect())
 }

@@ -14,6 +14,13 @@ pub fn rdma_core_65(sh: &Shell) -> Result<PathBuf> {
     })
 }
 
+/// Open MPI, with the same UCX and with libfabric.
+pub fn open_mpi(sh: &Shell) -> Result<PathBuf> {
+    cached(sh, "openmpi", "bin/mpirun", "Open MPI 5", |dir| {
+        create(sh, dir, &["openmpi=5", "ucx=1.22.0", "rdma-core=65.0"])
+    })
+}
+
 /// Creates an environment at `prefix`. `arguments` are packages and micromamba's options.
 pub fn create(sh: &Shell, prefix: &Path, arguments: &[&str]) -> Result<()> {
     ensure!(

@@ -64,6 +64,9 @@ pub const BENCH: &[Package] = &[
     ("perftest", "ib_write_bw"),
 ];
 
+/// To fetch wheels.
+pub const PIP: &[Package] = &[("python3-pip", "pip")];
+
 /// To make the packages.
 pub const PACKAGING: &[Package] = &[("dpkg", "dpkg-deb"), ("rpm", "rpmbuild"), ("binutils", "strip")];
 

@@ -2,6 +2,7 @@
 
 pub mod conda;
 pub mod debian;
+pub mod pypi;
 pub mod toolchain;
 
 use std::fs::File;
