@@ -5,6 +5,7 @@
 
 mod command;
 mod crowd;
+mod jobs;
 mod net;
 mod process;
 mod report;
@@ -15,6 +16,7 @@ mod tracer;
 
 pub use command::Cmd;
 pub use crowd::{Crowd, Member, Start};
+pub use jobs::{Fabric, MpiTransport, Nccl};
 pub use net::Relay;
 pub use nix::sys::signal::Signal;
 pub use process::{Ended, Process, Streams};

@@ -5,6 +5,7 @@
 
 mod control;
 mod device;
+pub mod nccl;
 mod queues;
 mod sandbox;
 mod sleep;
