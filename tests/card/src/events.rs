@@ -22,8 +22,8 @@ impl Subscription {
     /// libibverbs destroys a QP once the program has acknowledged exactly as many events as the driver
     /// reports. The card cannot tell how many were read, so it reports those that were acknowledged.
     pub fn acknowledged(&self) -> u32 {
-        // SAFETY: libibverbs frees the `ibv_qp` only after the command that asks this.
         if self.was_sent && !self.is_devx {
+            // SAFETY: libibverbs frees the `ibv_qp` only after the command that asks this.
             unsafe { (*(self.cookie as *const ibv_qp)).events_completed }
         } else {
             0
