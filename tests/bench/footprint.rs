@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use rdmatrace_tests::{ENGINES, Engine, Test, cmd};
+use rdmatrace_tests::{ENGINES, Engine, QUEUES, Test, cmd};
 
 /// The QPs, all busy, and the GiB of other memory in use beside them.
-const TARGETS: [(u32, u32); 3] = [(10, 0), (10_000, 0), (10_000, 8)];
+const TARGETS: [(u32, u32); 4] = [(10, 0), (1000, 0), (10_000, 0), (10_000, 8)];
 /// Long enough for every QP to have its ring, and for the first frames to have passed.
 const WARM_UP: Duration = Duration::from_secs(3);
 const WATCH: Duration = Duration::from_secs(10);
@@ -19,7 +19,7 @@ pub fn run(t: &Test) {
         "{:8}{:>7}{:>10}{:>11}{:>11}{:>11}{:>8}",
         "engine", "QPs", "heap GiB", "attach ms", "detach ms", "% of core", "MB"
     );
-    for &engine in ENGINES {
+    for engine in [ENGINES, &[QUEUES]].concat() {
         TARGETS.into_iter().for_each(|(qps, heap_gib)| measure(t, engine, qps, heap_gib));
     }
 }
@@ -47,7 +47,11 @@ fn measure(t: &Test, engine: Engine, qps: u32, heap_gib: u32) {
     let (attach_ms, detach_ms) = (attach.as_millis(), began.elapsed().as_millis());
     target.signal(rdmatrace_tests::Signal::SIGKILL);
     target.wait();
-    assert!(output.contains("Health: no verbs call was missed"));
+    assert!(output.contains(if engine == QUEUES {
+        "the queues were read"
+    } else {
+        "no verbs call was missed"
+    }));
     println!(
         "{engine:8}{qps:>7}{heap_gib:>10}{attach_ms:>11}{detach_ms:>11}{:>11.2}{:>8}",
         100.0 * share,

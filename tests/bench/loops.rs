@@ -85,5 +85,10 @@ fn round_ns(t: &Test, watcher: Watcher, round: &str, writes: u64, qps: u64) -> f
             output
         }
     };
+    reported_ns(&output)
+}
+
+/// The time of a round, from the output of `verbs-loop`.
+pub fn reported_ns(output: &str) -> f64 {
     output.lines().find_map(|line| line.strip_suffix(" ns a round")?.parse().ok()).expect("the loop's time")
 }

@@ -16,6 +16,7 @@ mod generator;
 mod launch;
 mod loops;
 mod perftest;
+mod queues;
 mod recording;
 
 type Section = (&'static str, fn(&Test));
@@ -23,6 +24,7 @@ type Section = (&'static str, fn(&Test));
 const SECTIONS: &[Section] = &[
     ("loops", loops::run),
     ("perftest", perftest::run),
+    ("queues", queues::run),
     ("launch", launch::run),
     ("footprint", footprint::run),
     ("recording", recording::run),

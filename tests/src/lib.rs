@@ -24,4 +24,4 @@ pub use report::{Counts, Report, assert_counters, assert_traffic, best, counter,
 pub use suite::{Place, Suite, on};
 pub use terminal::Terminal;
 pub use test::Test;
-pub use tracer::{ENGINES, Engine, Tracer};
+pub use tracer::{ENGINES, Engine, QUEUES, Tracer};

@@ -30,7 +30,7 @@ pub mod on {
 
     /// The plain host.
     pub const HOST: &[Place] = &[Place::Host];
-    /// The stand-in card: fast, but with no netlink, no CM and no failures.
+    /// The stand-in card: fast, but with no netlink and no CM.
     pub const CARD: &[Place] = &[Place::Card];
     /// Soft-RoCE on Linux 6.12 only.
     pub const NEW_KERNEL: &[Place] = &[Place::Linux6_12];

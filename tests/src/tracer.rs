@@ -11,6 +11,8 @@ pub struct Engine(pub &'static str);
 
 /// The engines that count every call. Each exactness test and benchmark runs under all of them.
 pub const ENGINES: &[Engine] = &[Engine("probe"), Engine("inline")];
+/// The engine that only reads the target's queues.
+pub const QUEUES: Engine = Engine("queues");
 
 impl Engine {
     /// `rdmatrace stat` with this engine: the usual first argument of `launch` and `attach`.

@@ -17,6 +17,7 @@ mod leaving;
 mod middleware;
 mod passive;
 mod programs;
+mod queues;
 mod recordings;
 mod refusals;
 mod serve;
@@ -38,6 +39,7 @@ fn main() -> ExitCode {
     suite.area("leaving", leaving::register);
     suite.area("survival", survival::register);
     suite.area("passive", passive::register);
+    suite.area("queues", queues::register);
     suite.area("sim", sim::register);
     suite.area("findings", findings::register);
     suite.area("stat", stat::register);

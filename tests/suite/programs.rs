@@ -56,7 +56,7 @@ fn perftests(t: &Test) -> Vec<Pair> {
         pair("ib_atomic_bw -A FETCH_AND_ADD", &[("post_fetch_add", ITERATIONS)]),
         pair("ib_atomic_bw -A CMP_AND_SWAP", &[("post_cmp_swap", ITERATIONS)]),
     ];
-    // The stand-in card delivers no send to another process.
+    // Off a fabric, the stand-in card delivers no send to another process.
     if t.place != Place::Card {
         let mut send =
             pair(&format!("ib_send_bw -s {SIZE}"), &[("post_send", ITERATIONS), ("post_send_bytes", bytes)]);

@@ -64,6 +64,28 @@ impl Pace {
     }
 }
 
+/// The rest that a job owes. What it did not need counts for later, as a program that is starting calls for a burst.
+#[derive(Debug, Default)]
+pub struct Rest {
+    /// When all of it has been taken.
+    over: Option<Instant>,
+}
+
+impl Rest {
+    /// The most that is saved up.
+    const SAVED: Duration = Duration::from_secs(50);
+
+    /// Adds to it.
+    pub fn owe(&mut self, rest: Duration) {
+        self.over = self.over.max(Some(Instant::now())).map(|over| over + rest);
+    }
+
+    /// What must be taken before the job runs again.
+    pub fn left(&self) -> Duration {
+        self.over.map_or(Duration::ZERO, |over| over.saturating_duration_since(Instant::now() + Self::SAVED))
+    }
+}
+
 /// A value, with the span of the monotonic clock in which it was read.
 #[derive(Debug)]
 pub struct Taken<T> {

@@ -258,7 +258,10 @@ impl Stall<'_> {
             )
             .proven(seen.is_some());
         }
-        let cause = seen.as_deref().unwrap_or("likely the peer does not answer, or has no receive posted");
+        let cause = seen.as_deref().unwrap_or(match needs_receive(self.request.opcode) {
+            true => "likely the peer does not answer, or has no receive posted",
+            false => "likely the peer does not answer",
+        });
         let patience = match (settings.timeout, settings.ack_timeout_ns().zip(settings.retry_cnt)) {
             (Some(0), _) => {
                 " With timeout 0 this QP waits for ever: 14 to 20 would give an error.".to_owned()

@@ -212,6 +212,10 @@ impl Queues {
     ) -> Option<QpFacts> {
         let ia = draft.ia(process, &facts.device);
         let listed = draft.ep(ia, facts.qp_num).map(|ep| (ep.id, ep.life.destroyed_ns.is_some()));
+        // UCX makes QPs as it needs them, and nothing leads to a new one until a search passes it.
+        if facts.is_direct && listed.is_none_or(|(id, _)| !self.eps.contains_key(&id)) {
+            edit(&mut draft.world.ias, ia)?.doubt_totals();
+        }
         let id = match listed {
             Some((id, _)) if facts.is_gone && self.eps.contains_key(&id) => id,
             Some((id, false)) if !facts.is_gone => id,

@@ -6,7 +6,7 @@ use super::facts::ProcessFacts;
 use super::search::Search;
 use super::set::QueueSet;
 use crate::source::clock::monotonic_ns;
-use crate::source::paced::cpu_time;
+use crate::source::paced::{Rest, cpu_time};
 use crate::source::process::memory::Memory;
 
 /// The usual time between two readings of idle queues, of busy ones, and of busy ones that UCX drives, whose indexes
@@ -33,6 +33,7 @@ pub struct Reader {
     read_ns: u64,
     /// When the next reading, the next look and the next slice of a scan are due.
     due: [Instant; 3],
+    look_rest: Rest,
 }
 
 fn open(pid: u32) -> Result<Memory, String> {
@@ -68,6 +69,7 @@ impl Reader {
             hurry: Some(now + HURRY),
             read_ns: 0,
             due: [now; 3],
+            look_rest: Rest::default(),
         }
     }
 
@@ -78,8 +80,11 @@ impl Reader {
 
     /// Does what is due, and tells when more is.
     pub fn step(&mut self) -> Instant {
-        if Instant::now() >= self.due[1] {
-            self.due[1] = paced(LOOKS, || self.look());
+        if Instant::now() >= self.due[1] || (self.queues.has_met_stranger && self.search.may_scan()) {
+            let before = cpu_time();
+            self.look();
+            self.look_rest.owe(cpu_time().saturating_sub(before) * LOOKS.1);
+            self.due[1] = Instant::now() + self.look_rest.left().max(LOOKS.0);
         }
         if let (Ok(memory), true) = (&self.memory, self.search.is_scanning() && Instant::now() >= self.due[2])
         {

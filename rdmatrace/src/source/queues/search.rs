@@ -19,6 +19,7 @@ use super::provider::mlx5::library::{self, Copy, Library};
 use super::provider::mlx5::ucx::{Shapes, VerbsQp};
 use super::provider::{Found, rxe};
 use super::set::QueueSet;
+use crate::source::paced::Rest;
 use crate::source::process::image::Images;
 use crate::source::process::memory::{Memory, device_name, file_name};
 use crate::source::process::scan::{self, Scan};
@@ -70,8 +71,8 @@ pub struct Search {
     scanned: (BTreeSet<u32>, Vec<(u64, u64)>),
     /// Whether the process has other ones now, so that some queues are still to be found.
     is_behind: bool,
-    /// When a scan may follow the latest, and when one is due in any case.
-    rested: Instant,
+    rest: Rest,
+    /// When a scan is due in any case.
     due: Instant,
     patience: Duration,
     /// Whether what is found now was made after counting began.
@@ -85,7 +86,7 @@ impl Search {
     /// Before the first look.
     pub fn new(finds_new: bool) -> Self {
         let (contexts, verbs_qps, verbs_cqs, scanned, layout) = Default::default();
-        let (rested, due, patience) = (Instant::now(), Instant::now(), RESCANS[0]);
+        let (rest, due, patience) = (Rest::default(), Instant::now(), RESCANS[0]);
         Self {
             contexts,
             verbs_qps,
@@ -93,7 +94,7 @@ impl Search {
             pass: None,
             scanned,
             is_behind: true,
-            rested,
+            rest,
             due,
             patience,
             finds_new,
@@ -115,6 +116,11 @@ impl Search {
         self.pass.is_some()
     }
 
+    /// Whether a scan could begin now.
+    pub fn may_scan(&self) -> bool {
+        self.pass.is_none() && self.rest.left().is_zero()
+    }
+
     /// Whether there is a sign of queues that are still to be found.
     pub fn is_behind(&self) -> bool {
         self.is_behind
@@ -129,14 +135,17 @@ impl Search {
     pub fn look(&mut self, memory: &mut Memory, queues: &mut QueueSet) {
         let fds = memory.device_fds();
         if fds.is_empty() && self.contexts.is_empty() {
-            (self.is_behind, self.finds_new) = (false, true);
+            (self.is_behind, self.finds_new, queues.has_met_stranger) = (false, true, false);
             return;
         }
         let _ = memory.refresh();
         self.contexts.retain(|address, context| {
             fds.contains(&context.fd) && scan::context_fd(memory, *address) == Some(context.fd)
         });
+        let known_qps = self.verbs_qps.len();
         self.read_tables(memory, queues);
+        // UCX makes a QP of the verbs for each interface, and its own queues around the same time.
+        queues.has_met_stranger |= self.verbs_qps.len() > known_qps && self.has_ucx(memory);
         if self.pass.is_some() {
             return;
         }
@@ -146,13 +155,13 @@ impl Search {
         let lacks_context = open.0.iter().any(|fd| self.contexts.values().all(|context| context.fd != *fd));
         let has_new_ring = open.1.iter().any(|ring| self.scanned.1.binary_search(ring).is_err());
         self.is_behind = (lacks_context && open.0 != self.scanned.0) || has_new_ring;
-        let has_sign = self.is_behind || std::mem::take(&mut queues.has_met_stranger);
+        let has_sign = self.is_behind || queues.has_met_stranger;
         // An object that was only half made when a scan passed it is found by the next.
         let may_hide_more = lacks_context || has_rxe || self.has_ucx(memory);
         let now = Instant::now();
-        if now >= self.rested && (has_sign || (may_hide_more && now >= self.due)) {
+        if self.may_scan() && (has_sign || (may_hide_more && now >= self.due)) {
             self.patience = if has_sign { RESCANS[0] } else { (2 * self.patience).min(RESCANS[1]) };
-            self.scanned = open;
+            (self.scanned, queues.has_met_stranger) = (open, false);
             self.pass = Scan::begin(memory).map(|scan| Pass {
                 scan,
                 shapes: Shapes::default(),
@@ -222,7 +231,7 @@ impl Search {
                 .collect();
         }
         (self.is_behind, self.finds_new) = (false, true);
-        self.rested = Instant::now() + (pass.took * REST_PER_SCAN).min(RESCANS[1]);
+        self.rest.owe((pass.took * REST_PER_SCAN).min(RESCANS[1]));
         self.due = Instant::now() + self.patience;
     }
 

@@ -37,7 +37,7 @@ pub struct QueueSet {
     pub direct_ns: u64,
     /// Since when no QP of the verbs has moved or had a completion to come.
     pub idle_ns: Option<u64>,
-    /// Whether a completion has named a QP whose queues are not known, since this was last cleared.
+    /// Whether there has been a sign of queues that are not known, such as a completion of theirs, since this was last cleared.
     pub has_met_stranger: bool,
     /// The last facts of the queues that have gone.
     gone: ProcessFacts,
