@@ -1,8 +1,8 @@
-//! What reading the queues costs a target, how close its estimates come, and how soon `dump` answers.
+//! What the default engine and the reading of the queues cost a target, how close the estimates come, and how soon `dump` answers.
 
 use std::time::Instant;
 
-use rdmatrace_tests::{Cmd, Nccl, Process, QUEUES, Report, Test, best, cmd, counter, read_json};
+use rdmatrace_tests::{Cmd, Engine, Nccl, Process, QUEUES, Report, Test, best, cmd, counter, read_json};
 
 const RUNS: usize = 5;
 const ROUNDS: u64 = 40_000_000;
@@ -10,12 +10,12 @@ const ROUNDS: u64 = 40_000_000;
 pub fn run(t: &Test) {
     println!("Medians of {RUNS} whole runs, which take turns.\n");
     for qps in [4, 1000] {
-        let pairs: Vec<[f64; 2]> =
-            (0..RUNS).map(|_| [false, true].map(|is_read| round_ns(t, qps, is_read))).collect();
-        let [alone, read] = [0, 1].map(|side| median(pairs.iter().map(|pair| pair[side])));
+        let engines = [None, Some(QUEUES), Some(Engine("auto"))];
+        let runs: Vec<[f64; 3]> = (0..RUNS).map(|_| engines.map(|engine| round_ns(t, qps, engine))).collect();
+        let alone = median(runs.iter().map(|run| run[0]));
+        let [read, auto] = [1, 2].map(|engine| median(runs.iter().map(|run| run[engine] / run[0])));
         println!(
-            "a round with {qps} QPs: {alone:.1} ns alone, {read:.1} ns while read, ratio {:.3}",
-            read / alone
+            "a round with {qps} QPs: {alone:.1} ns alone; times {read:.3} under queues, and {auto:.3} under auto"
         );
     }
     println!("estimated bytes over the true ones, in 10 s: {:.3}", estimate_ratio(t));
@@ -40,10 +40,10 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
     values[values.len() / 2]
 }
 
-fn round_ns(t: &Test, qps: u32, is_read: bool) -> f64 {
+fn round_ns(t: &Test, qps: u32, engine: Option<Engine>) -> f64 {
     let mut target = t.spawn(&cmd!("verbs-loop post {ROUNDS} {qps}"));
     target.wait_for_output("ready");
-    let tracer = is_read.then(|| t.attach(QUEUES.stat(), &[target.pid()]));
+    let tracer = engine.map(|engine| t.attach(engine.stat(), &[target.pid()]));
     let output = target.wait().success().stdout;
     if let Some(report) = tracer.map(|tracer| tracer.finish()) {
         assert!(counter(&best(report.only_ia(), "totals"), "posts") > Some(ROUNDS / 2));

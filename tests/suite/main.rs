@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use rdmatrace_tests::Suite;
 
+mod auto;
 mod capabilities;
 mod connections;
 mod control;
@@ -33,6 +34,7 @@ fn main() -> ExitCode {
     suite.area("programs", programs::register);
     suite.area("edge", edge::register);
     suite.area("targets", targets::register);
+    suite.area("auto", auto::register);
     suite.area("refusals", refusals::register);
     suite.area("capabilities", capabilities::register);
     suite.area("install", install::register);

@@ -37,7 +37,13 @@ fn missing_privileges(t: &Test) {
     let as_nobody = cmd!("setpriv --reuid 65534 --regid 65534 --clear-groups");
     let mut target = t.spawn(&as_nobody.clone().wrapping(&Cmd::shell("echo ready; read")));
     target.wait_for_output("ready");
-    assert_refused(t, &as_nobody.wrapping(&cmd!("{copy} --pid {}", target.pid())), 1, "root", "sudo");
+    assert_refused(
+        t,
+        &as_nobody.wrapping(&cmd!("{copy} --engine probe --pid {}", target.pid())),
+        1,
+        "root",
+        "sudo",
+    );
 }
 
 /// setarch makes uname report Linux 2.6.
@@ -45,7 +51,7 @@ fn old_kernel(t: &Test) {
     let target = t.spawn(&cmd!("cat"));
     assert_refused(
         t,
-        &cmd!("setarch --uname-2.6 rdmatrace --pid {}", target.pid()),
+        &cmd!("setarch --uname-2.6 rdmatrace --engine probe --pid {}", target.pid()),
         1,
         "2.6.",
         "--engine passive",

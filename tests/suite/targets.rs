@@ -1,6 +1,7 @@
 //! Targets in every state, the commands that the tracer launches, and the limits that it must own up to.
 
 use std::fs;
+use std::time::Duration;
 
 use rdmatrace_tests::{
     Cmd, Engine, Signal, Suite, Test, assert_counters, assert_traffic, best, cmd, counter, list, on,
@@ -19,7 +20,12 @@ pub fn register(suite: &mut Suite) {
         without_rdma,
     );
     suite.each_engine("a_running_perftest_shows_live", on::CARD, running_perftest);
-    suite.each_engine("calls_that_outrun_the_probes_make_the_report_incomplete", on::CARD, outrun);
+    suite.each_engine("calls_that_outrun_the_probes_make_the_report_incomplete", on::CARD, |t, engine| {
+        outrun(t, engine, "0")
+    });
+    suite
+        .each_engine("complete_is_never_wrong_on_a_loaded_machine", on::CARD, outrun_often)
+        .long(Duration::from_secs(3600));
     suite.each_engine("a_shared_extended_cq_is_exact_and_its_qps_are_never_wrong", on::CARD, shared_cq);
     suite.test("the_exit_status_is_the_commands", on::HOST, exit_status);
     suite.test("under_sudo_the_command_runs_as_the_caller", on::HOST, under_sudo);
@@ -102,9 +108,11 @@ fn running_perftest(t: &Test, engine: Engine) {
 }
 
 /// A process given by `--pid` is never held, so its first calls may come before the probes.
-fn outrun(t: &Test, engine: Engine) {
-    const ROUNDS: u64 = 100_000;
-    let target = t.spawn(&Cmd::shell(&format!("read; exec verbs-loop wr {ROUNDS}")));
+///
+/// It execs and opens its device `delay_s` after counting has begun.
+fn outrun(t: &Test, engine: Engine, delay_s: &str) {
+    const ROUNDS: u64 = 20_000;
+    let target = t.spawn(&Cmd::shell(&format!("read; sleep {delay_s}; exec verbs-loop wr {ROUNDS}")));
     let tracer = t.attach(engine.stat(), &[target.pid()]);
     target.wait().success();
     let report = tracer.finish();
@@ -112,7 +120,17 @@ fn outrun(t: &Test, engine: Engine) {
         assert_counters("a complete report", &report.only_ia()["totals"], &[("post_write", ROUNDS)]);
     } else {
         report.assert_gap("hooked-late");
+        let ias = list(&report["processes"]).iter().flat_map(|process| list(&process["ias"]));
+        ias.for_each(|ia| {
+            assert!(counter(&ia["totals"], "post_write").is_none_or(|it| it == ROUNDS), "{ia}")
+        });
     }
+}
+
+/// With the other engine's, a thousand attaches.
+fn outrun_often(t: &Test, engine: Engine) {
+    let (_load, mut random) = (t.spawn(&Cmd::shell("while true; do :; done")), fastrand::Rng::with_seed(1));
+    (0..500).for_each(|_| outrun(t, engine, &format!("0.00{}", random.u8(..10))));
 }
 
 /// Four QPs share a CQ and a wr_id, and the program reads no field of its completions.

@@ -12,8 +12,12 @@ use crate::setup::{conda, debian};
 use crate::tally::Tally;
 
 const DENY_WARNINGS: [&str; 3] = ["--", "-D", "warnings"];
+/// The long fuzz run, and the time and the memory that it may take.
+const FUZZ_ROUNDS: &str = "100000";
+const FUZZ_SECONDS: &str = "1800";
+const FUZZ_BYTES: &str = "4000000000";
 
-/// Runs every check, or with `long` the long end-to-end tests alone. A failure stops only what depends on it.
+/// Runs every check, or with `long` the long tests alone. A failure stops only what depends on it.
 pub fn run(sh: &Shell, long: bool) -> Result<ExitCode> {
     debian::install(sh, &[debian::BUILD, debian::PROVIDERS, debian::VM, debian::TESTS])?;
     let mut tally = Tally::default();
@@ -34,6 +38,13 @@ pub fn run(sh: &Shell, long: bool) -> Result<ExitCode> {
             let headers = workspace(sh, "test").args(["--test", "headers"]);
             let headers = headers.env("RDMATRACE_INCLUDE", conda::rdma_core_65(sh)?.join("include"));
             tally.record("the headers of rdma-core 65", headers.run().is_ok());
+        } else {
+            let fuzz = cmd!(
+                sh,
+                "timeout {FUZZ_SECONDS} prlimit --data={FUZZ_BYTES} cargo test --release --locked -p rdmatrace"
+            );
+            let fuzz = fuzz.arg("garbage_never_panics").env("FUZZ_ROUNDS", FUZZ_ROUNDS);
+            tally.record("fuzzing the recording reader and the netlink parser", fuzz.run().is_ok());
         }
         Selection { long, ..Selection::default() }.run(sh, &mut tally)?;
     }

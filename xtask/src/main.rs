@@ -31,7 +31,7 @@ enum Task {
     Demo(demo::Demo),
     /// Run the lints, the unit tests and the end-to-end tests
     Test {
-        /// Run the long end-to-end tests, which CI leaves out, in place of all that
+        /// Run the long end-to-end tests and the fuzzing, which CI leaves out, in place of all that
         #[arg(long)]
         long: bool,
     },

@@ -102,9 +102,12 @@ pub struct TargetArgs {
 pub struct LiveArgs {
     #[command(flatten)]
     pub target: TargetArgs,
-    /// How to watch the data path [default: probe with a target, else passive]
+    /// How to watch the data path [default: auto with a target, else passive]
     #[arg(long)]
     pub engine: Option<Engine>,
+    /// The share of a core that `auto` may take from each process, such as 0.5% [default: 2%]
+    #[arg(long, value_name = "PERCENT", value_parser = parse_share)]
+    pub budget: Option<f64>,
     /// The time between samples, such as 500ms, 2m or bare seconds
     #[arg(short, long, value_name = "TIME", default_value = "1s", value_parser = parse_interval)]
     pub interval: Duration,
@@ -114,6 +117,14 @@ pub struct LiveArgs {
     /// Launch this command and trace it, with its children, from its first request
     #[arg(last = true, value_name = "COMMAND", conflicts_with = "pids")]
     pub command: Vec<OsString>,
+}
+
+fn parse_share(text: &str) -> Result<f64, String> {
+    let percent =
+        text.trim().trim_end_matches('%').trim_end().parse().ok().filter(|it| (0.0..=100.0).contains(it));
+    percent
+        .map(|percent: f64| percent / 100.0)
+        .ok_or_else(|| "give a percentage from 0 to 100, such as 2%".to_owned())
 }
 
 fn parse_interval(text: &str) -> Result<Duration, String> {

@@ -45,7 +45,14 @@ pub struct DumpArgs {
 /// Looks, and prints the report.
 pub async fn run(args: DumpArgs) -> Result<ExitCode> {
     let (engine, duration) = (Some(Engine::Queues), args.duration.or(Some(LOOK)));
-    let live = LiveArgs { target: args.target, engine, interval: INTERVAL, duration, command: Vec::new() };
+    let live = LiveArgs {
+        target: args.target,
+        engine,
+        budget: None,
+        interval: INTERVAL,
+        duration,
+        command: Vec::new(),
+    };
     let destination = args.output.map(|path| record::claim(&path, None, args.force, &live)).transpose()?;
     let out: Box<dyn Write> = if destination.as_ref().is_some_and(|it| it.is_stdout()) {
         Box::new(stderr())

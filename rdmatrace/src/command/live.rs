@@ -19,6 +19,9 @@ use crate::os::{private_file, sudo_user};
 use crate::source::launch;
 use crate::source::sampler::{Plan, Sampler, Search, Target};
 
+/// The share of a core that the probes may take from a process, unless the user says otherwise.
+const BUDGET: f64 = 0.02;
+
 /// The exit status for `--fail-on`.
 const FOUND: u8 = 3;
 
@@ -113,18 +116,26 @@ impl Run {
         };
         let engine = match (&target, args.engine) {
             (Target::Host, None) => Engine::Passive,
+            (Target::Host, Some(Engine::Auto)) => Engine::Queues,
             (Target::Host, Some(engine)) if engine.sees_calls() => {
                 return Err(usage("this engine needs a target: add --pid N or -- COMMAND"));
             }
-            (_, engine) => engine.unwrap_or_default(),
+            (_, engine) => engine.unwrap_or(Engine::Auto),
         };
+        if args.budget.is_some() && engine != Engine::Auto {
+            return Err(usage(
+                "--budget is for the auto engine with a target: leave it out, or leave out --engine",
+            ));
+        }
+        let budget = (engine == Engine::Auto).then(|| args.budget.unwrap_or(BUDGET));
         args.target.ready_file.as_deref().map(check_ready_file).transpose()?;
         let json = args.target.json.as_deref().map(claim_json).transpose()?;
         let window = signal(SignalKind::user_defined1())?;
         // Past `ulimit -f`, a write then fails as on a full disk, where this signal would kill us.
         drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
         let (interval, duration, sysfs_root) = (args.interval, args.duration, args.target.sysfs_root.clone());
-        let sampler = Sampler::start(Plan { target, engine, search, interval, duration, sysfs_root }).await?;
+        let sampler =
+            Sampler::start(Plan { target, engine, budget, search, interval, duration, sysfs_root }).await?;
         if let Some(path) = &args.target.ready_file
             && let Err(error) = sudo_user::create_new(path, &mut File::options())
             && error.kind() != io::ErrorKind::AlreadyExists

@@ -29,6 +29,8 @@ pub enum Engine {
     Passive,
     /// Read the queues in the target's memory: open requests, counts and estimates, with no probe and no stop
     Queues,
+    /// Count every call with uprobes while that fits the budget, and else read the queues
+    Auto,
     /// Count every call with uprobes, at about a microsecond a call
     #[default]
     Probe,
@@ -39,7 +41,12 @@ pub enum Engine {
 impl Engine {
     /// Whether it sees the target's verbs calls. One that does not leaves the target untouched.
     pub fn sees_calls(self) -> bool {
-        matches!(self, Self::Probe | Self::Inline)
+        self >= Self::Auto
+    }
+
+    /// Whether it counts the data path's calls whatever that costs.
+    pub fn sees_every_call(self) -> bool {
+        self > Self::Auto
     }
 
     /// Whether it reads the target's queues, and so knows of its requests.
@@ -57,6 +64,7 @@ impl Engine {
         match self {
             Self::Passive => "passive",
             Self::Queues => "queues",
+            Self::Auto => "auto",
             Self::Probe => "probe",
             Self::Inline => "inline",
         }

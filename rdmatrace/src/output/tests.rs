@@ -164,3 +164,9 @@ fn a_finding_is_news_again_if_it_is_graver_or_comes_back_later() {
 fn the_counter_reference_is_current() {
     fixtures::assert_page_is_current("counters.md", &catalogue::markdown());
 }
+
+#[test]
+fn the_list_of_gaps_is_current() {
+    let rows: String = GapKind::ALL.iter().map(|(id, meaning)| format!("| `{id}` | {meaning} |\n")).collect();
+    fixtures::assert_page_is_current("health.md", &format!("\n| Gap | Means |\n|---|---|\n{rows}"));
+}

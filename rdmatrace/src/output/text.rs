@@ -295,6 +295,9 @@ pub fn completeness(report: &Report) -> &'static str {
         (false, _) if report.engine.reads_queues() => "the queues were read, and no verbs call is seen",
         (false, _) => "the passive engine sees no verbs calls",
         (_, true) => "no verbs call was missed",
+        _ if report.health.gaps.iter().any(|gap| gap.id == GapKind::OverBudget.id()) => {
+            "the queues of busy processes were read, and not all of their calls seen"
+        }
         (_, false) => "INCOMPLETE, verbs calls may have been missed",
     }
 }

@@ -38,6 +38,8 @@ pub enum Search {
 pub struct Plan {
     pub target: Target,
     pub engine: Engine,
+    /// The share of a core that probes may take from each process. With one, the run also goes on where they cannot be loaded.
+    pub budget: Option<f64>,
     pub search: Search,
     pub interval: Duration,
     pub duration: Option<Duration>,

@@ -19,7 +19,7 @@ use super::queues::{Queues, Reading};
 use super::sampler::{Plan, Search, Target};
 use super::targets::{Scope, Targets};
 use super::tracer::Tracer;
-use crate::model::{EpValues, EvdValues, Frame, Id, Origin, SrqValues};
+use crate::model::{Engine, EpValues, EvdValues, Frame, GapKind, Id, Origin, SrqValues};
 
 /// How long counting waits for the queues to be found, and how long if nothing can be said without them.
 const BRIEF_SEARCH: Duration = Duration::from_millis(500);
@@ -90,7 +90,7 @@ async fn or_never(future: Option<impl Future<Output = ()>>) {
 
 impl Session {
     /// Attaches or launches, and returns once counting has begun.
-    pub async fn begin(plan: Plan) -> Result<(Self, Origin)> {
+    pub async fn begin(mut plan: Plan) -> Result<(Self, Origin)> {
         let command = if let Target::Command(command) = &plan.target { Some(command) } else { None };
         let (mut signals, launches) =
             (Signals::listen(command).context("cannot listen for signals")?, command.is_some());
@@ -102,14 +102,21 @@ impl Session {
         }
         // The search for the queues runs while the probes are loaded.
         let mut queues =
-            (plan.engine.reads_queues()).then(|| Queues::open(plan.engine.sees_calls())).transpose()?;
+            (plan.engine.reads_queues()).then(|| Queues::open(plan.engine.sees_every_call())).transpose()?;
         if let Some(queues) = &mut queues {
             queues.watch(targets.pids(), false);
             draft.blank_folded = (EpValues::ZERO, EvdValues::ZERO, SrqValues::ZERO);
         }
-        let mut tracer = (plan.engine.sees_calls())
-            .then(|| Tracer::load(plan.engine, launches, &mut draft))
-            .transpose()?;
+        let loaded =
+            plan.engine.sees_calls().then(|| Tracer::load(plan.engine, plan.budget, launches, &mut draft));
+        let mut tracer = match loaded.transpose() {
+            Err(error) if plan.budget.is_some() => {
+                draft.world.health.note(GapKind::NoProbes, format!("only the queues are read: {error:#}"));
+                plan.engine = Engine::Queues;
+                None
+            }
+            loaded => loaded?,
+        };
         let (kernel, sight) = Kernel::open(launches);
         let merge = Merge::new(&mut draft, plan.engine, plan.interval, plan.sysfs_root.clone(), sight);
         if let Some(queues) = &mut queues {

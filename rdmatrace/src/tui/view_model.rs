@@ -19,8 +19,9 @@ pub struct Digest {
 impl Digest {
     /// That of `report`.
     pub fn of(report: Arc<Report>) -> Self {
-        let hidden_eps =
-            table::rows(&report, |ia| &ia.eps).filter(|row| !row.it.ep.visible && !is_gone(row)).count();
+        let hidden_eps = table::rows(&report, |ia| &ia.eps)
+            .filter(|row| !row.it.ep.visible && !row.it.ep.queues_read && !is_gone(row))
+            .count();
         Self { samples: Samples::of(&report), hidden_eps, report }
     }
 }

@@ -53,7 +53,11 @@ fn is_due(context: &RuleContext) -> bool {
 
 /// Whether the queues of the process that has the object `id` are still being looked for, and so are not missing yet.
 fn is_searched(context: &RuleContext, id: Id) -> bool {
-    context.world.health.has(GapKind::Searching, context.world.process_of(id).and_then(|process| process.pid))
+    has_gap(context, GapKind::Searching, id)
+}
+
+fn has_gap(context: &RuleContext, kind: GapKind, id: Id) -> bool {
+    context.world.health.has(kind, context.world.process_of(id).and_then(|process| process.pid))
 }
 
 pub fn step(context: &RuleContext, store: &mut FindingStore) {
@@ -101,6 +105,7 @@ pub fn step(context: &RuleContext, store: &mut FindingStore) {
                     !ep.visible
                         && !ep.queues_read
                         && !is_searched(context, ep.id)
+                        && !has_gap(context, GapKind::OverBudget, ep.id)
                         && !store.has(Kind::NotVisible.on(ep.ia))
                 });
                 let summary = "QPs of this process send packets without a verbs call, so only their packets are counted.";

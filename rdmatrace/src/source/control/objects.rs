@@ -62,6 +62,8 @@ pub struct Objects {
     pub answered_ns: u64,
     /// Whether the address space is gone, so that the next reading of the slots is the last.
     pub is_gone: bool,
+    /// Whether its slots have been read for the last time, because nothing counts in them any more.
+    pub is_frozen: bool,
     /// Whether some queue here is destroyed.
     pub has_destroyed: bool,
     destroyed: usize,
@@ -83,6 +85,7 @@ impl Objects {
             readings,
             answered_ns: 0,
             is_gone: false,
+            is_frozen: false,
             has_destroyed: false,
             destroyed: 0,
         }

@@ -34,12 +34,20 @@ fn dated(draft: &Draft, request: Request) -> Request {
     Request { posted_ns: draft.moment(request.posted_ns), ..request }
 }
 
+/// Whether what was `read` from a queue is to replace what was `counted` while its calls were seen. So no total falls.
+fn tells_more(read: Known, counted: Known) -> bool {
+    counted.exact().is_none() && read.value >= counted.value
+}
+
 /// What a QP did, by the `calls` that were counted and by the `facts` of its queues.
 fn joined(ep: &Ep, calls: &EpActivity, facts: &QpFacts) -> EpActivity {
     let mut activity = calls.clone();
     let is_untold = |counter: EpCounter| calls.counters.known(counter) == Known::UNKNOWN;
-    for (counter, known) in facts.counters.iter().filter(|(counter, _)| is_untold(*counter)) {
-        if !ep.visible || matches!(counter, SendWindow | SendWindowMax | RecvDepth) {
+    for (counter, known) in facts.counters.iter() {
+        let is_level = matches!(counter, SendWindow | SendWindowMax | RecvDepth);
+        if (is_level && is_untold(counter))
+            || (!ep.visible && tells_more(known, calls.counters.known(counter)))
+        {
             activity.counters.set(counter, known);
         }
     }
@@ -67,9 +75,10 @@ fn joined(ep: &Ep, calls: &EpActivity, facts: &QpFacts) -> EpActivity {
 /// The counters of a CQ, by the `calls` that were counted and by the `facts` of its ring.
 fn joined_cq(calls: &Evd, facts: &CqFacts) -> Evd {
     let mut counters = calls.counters;
-    let is_polled_unseen = facts.is_direct || calls.counters.known(EvdCounter::Polls) == Known::UNKNOWN;
+    let is_better = |counter, known| facts.is_direct || tells_more(known, calls.counters.known(counter));
     for (counter, known) in facts.counters.iter().filter(|(counter, _)| *counter != EvdCounter::CmEvents) {
-        if counter == EvdCounter::Unpolled || (is_polled_unseen && counter.index() < EvdCounter::Arms.index())
+        if counter == EvdCounter::Unpolled
+            || (is_better(counter, known) && counter.index() < EvdCounter::Arms.index())
         {
             counters.set(counter, known);
         }
@@ -235,7 +244,9 @@ impl Queues {
         self.describe(draft, process, id, &facts);
         if !facts.is_gone {
             self.audited.extend(
-                facts.counters.known(Posts).best().filter(|_| self.are_calls_seen).map(|posted| (id, posted)),
+                Some(facts.counters.known(Posts))
+                    .filter(|posted| self.are_calls_seen && posted.certainty != Certainty::Estimated)
+                    .map(|posted| (id, posted.value)),
             );
             self.eps.insert(id, facts);
             return None;

@@ -216,10 +216,10 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), cases: 2000, failure_persistence: None, ..Config::default() })]
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), cases: std::env::var("FUZZ_ROUNDS").map_or(2000, |rounds| rounds.parse().unwrap()), failure_persistence: None, ..Config::default() })]
 
         #[test]
-        fn a_dump_reads_back_and_no_damage_to_it_can_panic(
+        fn a_dump_reads_back_and_garbage_never_panics(
             qps in vec((any::<u32>(), "[a-z_]{0,9}", any::<[u8; 4]>()), 0..5),
             damage in vec((any::<usize>(), prop_oneof![0u8..24, any::<u8>()]), 0..6),
             cut in 0usize..40,

@@ -3,12 +3,13 @@
 //! Memory is searched only for what nothing leads to: a device's context, Soft-RoCE's QPs, and UCX's descriptions. A
 //! context of libmlx5 leads to all its QPs.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use procfs::process::MMapPath;
 use rdmatrace_common::count::align::QueueLayout;
 use rdmatrace_common::functions::CONTEXT;
@@ -342,9 +343,10 @@ impl Search {
                     for (ring, cq) in
                         qp.cqs.iter_mut().zip([public.send_cq, public.recv_cq]).filter(|(_, cq)| *cq != 0)
                     {
-                        if !self.verbs_cqs.contains_key(&cq) {
-                            found.cqs.push(library.cq(&copy, cq)?);
-                            self.verbs_cqs.insert(cq, found.cqs.last().context("it was just added")?.buffer);
+                        if let Entry::Vacant(unknown) = self.verbs_cqs.entry(cq) {
+                            let described = library.cq(&copy, cq)?;
+                            unknown.insert(described.buffer);
+                            found.cqs.push(described);
                         }
                         *ring = Some(self.verbs_cqs[&cq]);
                     }

@@ -89,6 +89,9 @@ pub fn cq(
 ) -> bool {
     use EvdCounter::*;
     let Some((mut reading, is_over)) = join(objects, draft, &slot.identity) else { return false };
+    if objects.is_frozen {
+        return remember(objects, &slot.identity, reading, is_over);
+    }
     let cell = |counter: EvdCounter| slot.cells[counter as usize].get();
     // A program reads a completion's fields at once, so what it has not read by the next reading it never will.
     let is_left = is_over || objects.is_gone || reading.signature == cell(Completions);
@@ -128,6 +131,9 @@ pub fn qp(
     ring: impl FnMut(u64, u64) -> Option<Request>,
 ) -> bool {
     let Some((mut reading, is_over)) = join(objects, draft, &slot.identity) else { return false };
+    if objects.is_frozen {
+        return remember(objects, &slot.identity, reading, is_over);
+    }
     let key = slot.identity.key();
     objects.coverage.first_build(key.address, key.number, slot.first_build_ns.get());
     let is_unread = slot.recv_unread.is_set() || unknowns.unread.contains(&slot.identity.id.get());

@@ -1,11 +1,10 @@
 //! Makes a counter null where its slot holds a number that may be wrong, as after a CQE whose QP is unknown.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
-use super::POLL_COUNTERS;
-use super::activity;
-use crate::model::GapKind;
-use crate::model::{EpCounter, Id, SrqValues};
+use super::{CALL_COUNTERS, POLL_COUNTERS, activity};
+use crate::model::*;
 use crate::source::control::objects::Objects;
 use crate::source::draft::{Draft, edit};
 
@@ -57,5 +56,28 @@ pub fn blind(objects: &Objects, draft: &mut Draft) {
         edit(&mut world.evds, queue.id)
             .into_iter()
             .for_each(|evd| POLL_COUNTERS.iter().for_each(|counter| evd.counters.set(*counter, None)));
+    }
+}
+
+/// Makes lower bounds of what was counted on the data path of `objects`, whose calls are no longer seen.
+pub fn cut_short(objects: &Objects, draft: &mut Draft) {
+    let World { eps, activity, evds, srqs, .. } = &mut draft.world;
+    for id in objects.all().map(|(_, queue)| queue.id) {
+        if let Some(ep) = eps.get_mut(&id).filter(|ep| ep.visible)
+            && let Some(activity) = edit(activity, id)
+        {
+            Arc::make_mut(ep).visible = false;
+            let is_of_data =
+                |counter: &&EpCounter| !matches!(counter, EpCounter::Connect | EpCounter::Disconnect);
+            activity.counters.doubt(&Vec::from_iter(EpCounter::ALL.iter().filter(is_of_data).copied()));
+            (activity.latency, activity.oldest_ns, activity.waiting) = (None, None, None);
+        }
+        if let Some(evd) = evds.get_mut(&id).filter(|evd| evd.counters.get(EvdCounter::Polls).is_some()) {
+            Arc::make_mut(evd).counters.doubt(CALL_COUNTERS);
+        }
+        if let Some(srq) = srqs.get_mut(&id).filter(|srq| srq.counters.get(SrqCounter::PostSrqRecv).is_some())
+        {
+            Arc::make_mut(srq).counters.doubt(&SrqCounter::ALL[..SrqCounter::SrqDepth.index()]);
+        }
     }
 }

@@ -66,6 +66,11 @@ pub fn all(kit: &Kit, tracees: &mut HashMap<u32, Tracee>, draft: &mut Draft, gon
         if matches!(tracee.data_path, DataPath::Refused) {
             unknowns::blind(&tracee.objects, draft);
         }
+        if let Some(budget) = kit.budget.as_ref().filter(|_| tracee.is_shed()) {
+            tracee.objects.is_frozen = true;
+            unknowns::cut_short(&tracee.objects, draft);
+            losses::shed(tracee.objects.pid, budget.share, draft);
+        }
         if tracee.objects.coverage.take_missed_wr_complete() {
             tracee.came_late(draft, "ibv_wr_complete");
         }
@@ -98,9 +103,9 @@ fn inside(objects: &mut Objects, draft: &mut Draft, table: &Table, unknowns: &mu
     });
 }
 
-/// Frees what the kernel keeps by address and by thread for process `pid`.
-pub fn forget_process(kit: &mut Kit, draft: &mut Draft, pid: u32, had_objects: bool) {
-    let programs = &kit.programs;
+/// Frees what the kernel keeps by address and by thread for process `pid`, and tells whether a call never returned.
+pub fn forget_process(kit: &mut Kit, pid: u32, had_objects: bool) -> bool {
+    let (programs, mut has_abandoned) = (&kit.programs, false);
     kit.cost.retire(programs, u64::from(pid) << 32 | u64::from(pid));
     if programs.settings.cookies == 0 {
         programs.points.retain(|point, _| point.pid != u64::from(pid));
@@ -108,11 +113,10 @@ pub fn forget_process(kit: &mut Kit, draft: &mut Draft, pid: u32, had_objects: b
     if had_objects {
         programs.parked.retain(|point, frame| {
             let is_left = point.pid == u64::from(pid);
-            if is_left && frame.call.header.code != u64::from(Role::Wait.with(0).code()) {
-                super::abandoned(draft, Some(pid));
-            }
+            has_abandoned |= is_left && frame.call.header.code != u64::from(Role::Wait.with(0).code());
             !is_left
         });
         programs.known.retain(|point, _| point.pid != u64::from(pid));
     }
+    has_abandoned
 }

@@ -28,7 +28,7 @@ fn shared_losses(shared: &Shared, max_queues: usize, pid: Option<u32>, draft: &m
 pub fn in_kernel(kit: &mut Kit, draft: &mut Draft) {
     let globals = &kit.programs.globals;
     shared_losses(&globals.shared, MAX_QUEUES as usize, None, draft);
-    if globals.abandoned_calls.is_set() {
+    if globals.abandoned_calls.get() > kit.cut_calls {
         super::abandoned(draft, None);
     }
     if globals.lost_calls.is_set() {
@@ -44,6 +44,17 @@ pub fn in_kernel(kit: &mut Kit, draft: &mut Draft) {
             .max(draft.world.health.cost_ns),
         _ => in_probes,
     };
+}
+
+/// Says that the data path of process `pid` is no longer probed, as that took more than `share` of a core.
+pub fn shed(pid: u32, share: f64, draft: &mut Draft) {
+    let detail = format!(
+        "probes would take over {}% of a core from process {pid}, so its queues are read instead; \
+         --engine inline counts every call cheaply, and --engine probe at any cost",
+        (share * 1e4).round() / 100.0
+    );
+    draft.world.health.complete = false;
+    draft.world.health.note_of(GapKind::OverBudget, Some(pid), detail);
 }
 
 /// Puts what the wrappers inside `tracee` could not count in `health`.

@@ -1,8 +1,10 @@
 //! The source that watches verbs calls. It joins the uprobes, the control calls and each process's data path.
 
+mod budget;
 mod collect;
 pub mod inspect;
 mod losses;
+mod shed;
 mod tracee;
 
 use std::collections::{HashMap, VecDeque};
@@ -15,6 +17,7 @@ use procfs::process::Stat;
 use rdmatrace_common::calls::Call;
 use rdmatrace_common::functions::{Function, Role};
 
+use self::budget::Budget;
 use self::tracee::Tracee;
 use super::arch::entry;
 use super::clock::monotonic_ns;
@@ -105,6 +108,9 @@ struct Kit {
     images: Images,
     connections: Connections,
     cost: Cost,
+    budget: Option<Budget>,
+    /// The most calls that were under way when their probes were shed, and so seem never to have returned.
+    cut_calls: u64,
     gids: Gids,
 }
 
@@ -126,10 +132,17 @@ pub struct Tracer {
 
 impl Tracer {
     /// Loads the programs, and tells `draft` which counters they make known.
-    pub fn load(engine: Engine, launches: bool, draft: &mut Draft) -> Result<Self> {
+    pub fn load(engine: Engine, budget: Option<f64>, launches: bool, draft: &mut Draft) -> Result<Self> {
         uprobes::check_kernel()?;
         let is_probed = DataPath::new(engine).is_probed();
         let mut programs = Programs::load(is_probed, launches).map_err(uprobes::explain)?;
+        if !launches {
+            programs.load_uprobes().map_err(uprobes::explain)?;
+        }
+        let mut holds = Holds::new(programs.globals.clone());
+        if launches || !is_probed {
+            holds.start().context("cannot start a thread")?;
+        }
         control::COUNTED.iter().for_each(|counter| draft.blank_ia.set(*counter, Some(0)));
         (draft.blank_ep, draft.blank_srq) = (EpValues::ZERO, SrqValues::ZERO);
         draft.blank_evd = EvdValues::ZERO;
@@ -142,13 +155,6 @@ impl Tracer {
                 "the kernel has no BTF, so waits_blocked and the errno of failed creations are unknown";
             draft.world.health.note(GapKind::NoBtf, detail);
         }
-        if !launches {
-            programs.load_uprobes().map_err(uprobes::explain)?;
-        }
-        let mut holds = Holds::new(programs.globals.clone());
-        if launches || !is_probed {
-            holds.start().context("cannot start a thread")?;
-        }
         let kit = Kit {
             engine,
             programs,
@@ -157,6 +163,8 @@ impl Tracer {
             images: Images::default(),
             connections: Connections::default(),
             cost: Cost::default(),
+            budget: budget.map(|share| Budget::new(share, Instant::now())),
+            cut_calls: 0,
             gids: Gids::new("/sys".into()),
         };
         let (tracees, postponed, orphans_plan, fork_links) = Default::default();
@@ -226,7 +234,8 @@ impl Tracer {
             }
             let is_unjudged =
                 |(pid, tracee): (&u32, &Tracee)| tracee.has_tripwires() && inline::has_filter(*pid);
-            let is_busy = self.kit.linker.is_closing() || self.tracees.iter().any(is_unjudged);
+            let is_busy = (self.kit.linker.is_closing() && self.kit.budget.is_none())
+                || self.tracees.iter().any(is_unjudged);
             if began.elapsed() >= if is_busy { FILTER_TIME } else { QUIET } {
                 return Ok(());
             }
@@ -325,10 +334,13 @@ impl Tracer {
         let Some(tracee) = self.tracees.get_mut(&pid) else { return };
         tracee.judge_openings(draft);
         let had_objects = tracee.objects.finish(draft, destroyed);
+        let is_shed = tracee.is_shed();
         if had_objects {
             collect::all(&self.kit, &mut self.tracees, draft, Some(pid));
         }
-        collect::forget_process(&mut self.kit, draft, pid, had_objects);
+        if collect::forget_process(&mut self.kit, pid, had_objects) && !is_shed {
+            abandoned(draft, Some(pid));
+        }
     }
 
     /// Waits until there may be work for [`Self::drain`].
@@ -337,14 +349,16 @@ impl Tracer {
             return tokio::task::yield_now().await;
         }
         let scans = self.tracees.values().filter_map(|tracee| tracee.scan.as_ref());
-        match scans.map(|scan| if scan.lacks_a_context() { SCAN_SLICE } else { SCAN_PAUSE }).min() {
+        let pauses = scans.map(|scan| if scan.lacks_a_context() { SCAN_SLICE } else { SCAN_PAUSE });
+        match pauses.chain(self.budget_due().map(|due| due.saturating_duration_since(Instant::now()))).min() {
             Some(pause) => drop(tokio::time::timeout(pause, self.kit.programs.called()).await),
             None => self.kit.programs.called().await,
         }
     }
 
-    /// Does what can wait until the calls are answered: wraps what is left, and scans a little more memory.
+    /// Does what can wait until the calls are answered: keeps to the budget, wraps what is left, and scans a little more.
     pub fn catch_up(&mut self, draft: &mut Draft) {
+        self.keep_to_budget(draft);
         for tracee in self.tracees.values_mut() {
             let scanned =
                 tracee.lay_tripwires(&mut self.kit).and_then(|_| tracee.scan_on(&mut self.kit, draft));
@@ -406,6 +420,12 @@ impl Tracer {
                 None => Ok(()),
             },
         };
+        if let Some(budget) = &mut self.kit.budget {
+            budget.excuse(pid, self.kit.cost.of_control_call());
+            if matches!(function.role, Role::ModifyQp | Role::FirstUseQp | Role::FirstUseCq) {
+                budget.alert(Instant::now());
+            }
+        }
         let has_waited = self.kit.holds.is_waiting(ticket);
         self.kit.holds.release(ticket);
         if ticket != 0 {

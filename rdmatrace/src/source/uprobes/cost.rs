@@ -2,7 +2,7 @@
 
 use std::arch::naked_asm;
 use std::hint::black_box;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rdmatrace_common::calls::{Target, Thread};
@@ -17,6 +17,8 @@ use crate::source::process::text::ProcessText;
 
 /// Below this many traps the cost is too small to be worth the probes that measure it.
 const WORTH_MEASURING: u64 = 2000;
+/// What an emulated and a stepped trap are taken to cost until they are measured.
+const TYPICAL_TRAP_NS: [u64; 2] = [700, 5000];
 const TRIALS: usize = 10;
 const CALLS_PER_TRIAL: u32 = 20;
 
@@ -54,6 +56,28 @@ impl Cost {
         programs.threads.remove(key);
     }
 
+    fn of_traps(&self, traps: [u64; 2]) -> Duration {
+        let trap_ns = self.trap_ns.flatten().unwrap_or(TYPICAL_TRAP_NS);
+        Duration::from_nanos(trap_ns.into_iter().zip(traps).map(|(ns, traps)| ns * traps).sum())
+    }
+
+    /// About the most that the entry and the exit of one control call take.
+    pub fn of_control_call(&self) -> Duration {
+        self.of_traps([0, 2])
+    }
+
+    /// Gives `take` the pid and the id of each thread, with the time that its traps have taken.
+    pub fn for_each_thread(&self, programs: &Programs, mut take: impl FnMut(u32, u32, Duration)) {
+        programs.threads.retain(|key, thread| {
+            take(
+                (key >> 32) as u32,
+                *key as u32,
+                self.of_traps([thread.emulated_traps, thread.stepped_traps]),
+            );
+            true
+        });
+    }
+
     /// The time added so far, if that is known. It also frees the state of threads that have exited.
     pub fn total_ns(&mut self, programs: &Programs, linker: &mut Linker, images: &Images) -> Option<u64> {
         let mut traps = self.past_traps;
@@ -87,7 +111,7 @@ fn measure(programs: &Programs, linker: &mut Linker, images: &Images) -> Result<
     for function in specimens {
         hooks.want_pointer(text, function as usize as u64, Role::Arm.with(0))?;
     }
-    hooks.commit(programs, linker, text)?;
+    hooks.commit(programs, linker, text, false)?;
     let trap_ns = specimens.map(|function| {
         let trial = |_| {
             let began = Instant::now();

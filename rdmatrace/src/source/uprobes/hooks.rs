@@ -30,7 +30,7 @@ pub type Place = (ImageId, u64);
 #[derive(Clone, Copy)]
 struct Hooked {
     function: Function,
-    /// Since when; none until the next commit. A stub needs no probe, so for it that is zero.
+    /// Since when; none until the next commit. A stub, or one that was shed, needs no probe, so for it that is zero.
     since_ns: Option<u64>,
     /// Whether that a QP would have it is only a guess.
     is_predicted: bool,
@@ -41,6 +41,8 @@ struct Hooked {
 pub struct Plan {
     /// Whether threads may wait in these probes, and so need a second place to wait.
     holds: bool,
+    /// Whether the data path is to have no probe.
+    is_shed: bool,
     functions: HashMap<Place, Hooked>,
     sites: Vec<Site>,
     /// The instructions that have a site.
@@ -60,6 +62,16 @@ pub struct Hooks {
     /// When the last did.
     pub changed_ns: u64,
     pub links: Vec<OwnedFd>,
+    /// Those of the data path, where they are kept apart so that they can be shed.
+    pub data_links: Vec<OwnedFd>,
+}
+
+fn is_of_data(role: Role) -> bool {
+    (Role::PollCq..Role::Open).contains(&role)
+}
+
+fn is_on_data(site: &Site) -> bool {
+    site.cookie.function().is_some_and(|function| is_of_data(function.role))
 }
 
 impl Hooks {
@@ -71,6 +83,27 @@ impl Hooks {
     /// All of `plan`, which the next commit puts in.
     pub fn from_plan(plan: Plan) -> Self {
         Self { plan, ..Self::default() }
+    }
+
+    /// Whether [`Self::shed`] was called, here or in the process whose plan this is.
+    pub fn is_shed(&self) -> bool {
+        self.plan.is_shed
+    }
+
+    /// Wants no probe on the data path from now on, and gives the links of those that it has.
+    pub fn shed(&mut self) -> Vec<OwnedFd> {
+        let Plan { is_shed, sites, functions, .. } = &mut self.plan;
+        *is_shed = true;
+        self.committed -= sites[..self.committed].iter().filter(|site| is_on_data(site)).count();
+        sites.retain(|site| !is_on_data(site));
+        let of_data = functions.values_mut().filter(|hooked| is_of_data(hooked.function.role));
+        of_data.for_each(|hooked| hooked.since_ns = Some(0));
+        std::mem::take(&mut self.data_links)
+    }
+
+    /// All its links.
+    pub fn into_links(self) -> Vec<OwnedFd> {
+        self.links.into_iter().chain(self.data_links).collect()
     }
 
     /// Whether a function with `role` is probed.
@@ -206,7 +239,8 @@ impl Hooks {
             }
         }
         let code = image.code(range)?;
-        let is_stub = entry::is_stub(&code) && function.role != Role::ReadField;
+        let is_stub = (entry::is_stub(&code) && function.role != Role::ReadField)
+            || (self.plan.is_shed && is_of_data(function.role));
         self.plan
             .functions
             .insert(place, Hooked { function, since_ns: is_stub.then_some(0), is_predicted: slot != 0 });
@@ -261,14 +295,23 @@ impl Hooks {
         self.plan.sites.push(Site { image, offset, cookie, is_repeated });
     }
 
-    /// Puts in the probes that were asked for, and tells whether there were any.
-    pub fn commit(&mut self, programs: &Programs, linker: &mut Linker, text: ProcessText) -> Result<bool> {
+    /// Puts in the probes that were asked for, and tells whether there were any. Only if it `may_shed` can they be shed.
+    pub fn commit(
+        &mut self,
+        programs: &Programs,
+        linker: &mut Linker,
+        text: ProcessText,
+        may_shed: bool,
+    ) -> Result<bool> {
         if !self.has_pending() {
             return Ok(false);
         }
         let first = std::mem::replace(&mut self.committed, self.plan.sites.len());
         let attached = (self.list_addresses(programs, text)).and_then(|()| {
-            linker.attach(programs, text.memory.pid, &self.plan.sites[first..], &mut self.links)
+            let (data, others): (Vec<Site>, Vec<Site>) =
+                self.plan.sites[first..].iter().cloned().partition(|site| may_shed && is_on_data(site));
+            linker.attach(programs, text.memory.pid, &others, &mut self.links)?;
+            linker.attach(programs, text.memory.pid, &data, &mut self.data_links)
         });
         self.changed_ns = monotonic_ns();
         log::debug!("{} more probes in process {}: {attached:?}", self.committed - first, text.memory.pid);

@@ -40,7 +40,8 @@ fn the_manual_has_every_finding_and_the_true_thresholds() {
         ($($module:ident::$name:ident)*) => { [$((stringify!($name), $module::$name as u64)),*] };
     }
     let constants = rows!(
-        stalls::STALLED_NS stalls::MOVING_PACKETS_PER_S rnr_delay::CRAWL_NS rnr_delay::CRAWLING_SENDS failures::SETTLE_NS
+        stalls::STALLED_NS stalls::FOUND_STALLED_NS stalls::UNPOLLED_NS
+        stalls::MOVING_PACKETS_PER_S rnr_delay::CRAWL_NS rnr_delay::CRAWLING_SENDS failures::SETTLE_NS
         setup::RETRY_NS leaks::LEAK_STEPS leaks::LEAK_OBJECTS leaks::LEVEL_NS rails::IMBALANCE_NS
         rails::BUSY_BYTES_PER_S rails::UNUSED_RATIO ports::WAIT_TICKS_PER_S ports::NOTICES_PER_S ports::RECUR_NS
         visibility::OPENING_NS visibility::PASSIVE_PACKETS accounting::AUDIT_NS store::LISTED_ALIKE store::GROUPS_LISTED

@@ -50,7 +50,7 @@ impl Tracee {
         for address in self.new_providers.drain(..) {
             self.hooks.want_predicted(text, address)?;
         }
-        self.hooks.commit(&kit.programs, &mut kit.linker, text)
+        self.hooks.commit(&kit.programs, &mut kit.linker, text, kit.budget.is_some())
     }
 
     /// Probes libibverbs, wherever it is mapped now.

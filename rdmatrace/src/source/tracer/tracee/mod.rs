@@ -134,6 +134,21 @@ impl Tracee {
         }
     }
 
+    /// Whether it has probes that [`Self::shed`] would remove.
+    pub fn may_shed(&self) -> bool {
+        !self.hooks.data_links.is_empty()
+    }
+
+    /// Removes the probes on its data path, for good.
+    pub fn shed(&mut self, kit: &mut Kit) {
+        kit.linker.close(self.hooks.shed());
+    }
+
+    /// Whether its data path is no longer probed.
+    pub fn is_shed(&self) -> bool {
+        self.hooks.is_shed()
+    }
+
     /// The probes that a child of it needs.
     pub fn plan(&self) -> (Plan, i64) {
         (self.hooks.plan.clone(), self.target.errno_offset)
@@ -141,7 +156,7 @@ impl Tracee {
 
     /// Its links, whose closing removes its probes.
     pub fn into_links(self) -> Vec<OwnedFd> {
-        self.hooks.links.into_iter().chain(self.tripwires.0.links).chain(self.fork_links).collect()
+        self.hooks.into_links().into_iter().chain(self.tripwires.0.links).chain(self.fork_links).collect()
     }
 
     /// Puts a failure in `health`, unless it came from the process being gone.
@@ -209,7 +224,7 @@ impl Tracee {
         kit.linker.close(std::mem::take(&mut self.tripwires).0.links);
         if lost_ns > Some(self.hooks.began_ns) {
             let fresh = Hooks::new(self.is_launched || !self.data_path.is_probed());
-            kit.linker.close(std::mem::replace(&mut self.hooks, fresh).links);
+            kit.linker.close(std::mem::replace(&mut self.hooks, fresh).into_links());
             // They may have gone in just after the exec, and two probes on one function would count twice.
             if !self.is_launched {
                 kit.linker.await_closed();

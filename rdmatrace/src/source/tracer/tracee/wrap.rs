@@ -41,7 +41,7 @@ impl Tracee {
                 (ProcessText { memory: &self.memory, images: &kit.images }, &mut self.tripwires);
             *covered = wrappers.due();
             functions.iter().try_for_each(|address| tripwires.want_tripwire(text, *address, &self.hooks))?;
-            tripwires.commit(&kit.programs, &mut kit.linker, text)?;
+            tripwires.commit(&kit.programs, &mut kit.linker, text, false)?;
             Ok(!functions.is_empty())
         });
         // A wrapper's call counts as a trip too for now, or an idle object would keep the busy ones trapping.
