@@ -1,6 +1,6 @@
 //! What the probes on the kernel's RDMA modules are given, and what they report.
 
-use zerocopy::{FromBytes, Immutable, KnownLayout, TryFromBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 /// The size of the ring that carries [`Record`]s.
 pub const RING_BYTES: u32 = 1 << 20;
@@ -26,6 +26,8 @@ pub enum Module {
     RdmaCm,
     IbCm,
     IbUverbs,
+    /// ib_core again, for a probe without which the others still work.
+    IbCoreQuery,
 }
 
 members! {
@@ -37,7 +39,7 @@ members! {
     PidLevel, [RdmaCm, IbUverbs], "pid", "level";
     PidNumbers, [RdmaCm, IbUverbs], "pid", "numbers";
     NamespaceInode, [RdmaCm, IbUverbs], "pid_namespace", "ns.inum";
-    DeviceName, [RdmaCm, IbUverbs], "ib_device", "name";
+    DeviceName, [RdmaCm, IbUverbs, IbCoreQuery], "ib_device", "name";
     IdDevice, [RdmaCm], "rdma_id_private", "id.device";
     IdContext, [RdmaCm], "rdma_id_private", "id.context";
     IdAddress, [RdmaCm], "rdma_id_private", "id.route.addr.src_addr";
@@ -61,7 +63,7 @@ members! {
     EventDevice, [IbUverbs], "ib_event", "device";
     EventElement, [IbUverbs], "ib_event", "element";
     EventKind, [IbUverbs], "ib_event", "event";
-    QpNum, [IbUverbs], "ib_qp", "qp_num";
+    QpNum, [IbUverbs, IbCoreQuery], "ib_qp", "qp_num";
     QpObject, [IbUverbs], "ib_qp", "uobject";
     CqObject, [IbUverbs], "ib_cq", "uobject";
     SrqObject, [IbUverbs], "ib_srq", "uobject";
@@ -69,6 +71,23 @@ members! {
     ObjectContext, [IbUverbs], "ib_uobject", "context";
     ContextTask, [IbUverbs], "ib_ucontext", "res.task";
     FileHandler, [IbUverbs], "ib_uverbs_async_event_file", "event_handler";
+    QpDevice, [IbCoreQuery], "ib_qp", "device";
+    AttrPeerQpNum, [IbCoreQuery], "ib_qp_attr", "dest_qp_num";
+    AttrPathMtu, [IbCoreQuery], "ib_qp_attr", "path_mtu";
+    AttrAccess, [IbCoreQuery], "ib_qp_attr", "qp_access_flags";
+    AttrMaxRdAtomic, [IbCoreQuery], "ib_qp_attr", "max_rd_atomic";
+    AttrMaxDestRdAtomic, [IbCoreQuery], "ib_qp_attr", "max_dest_rd_atomic";
+    AttrMinRnrTimer, [IbCoreQuery], "ib_qp_attr", "min_rnr_timer";
+    AttrTimeout, [IbCoreQuery], "ib_qp_attr", "timeout";
+    AttrRetryCnt, [IbCoreQuery], "ib_qp_attr", "retry_cnt";
+    AttrRnrRetry, [IbCoreQuery], "ib_qp_attr", "rnr_retry";
+    AttrPeerGid, [IbCoreQuery], "ib_qp_attr", "ah_attr.grh.dgid";
+    AttrGidIndex, [IbCoreQuery], "ib_qp_attr", "ah_attr.grh.sgid_index";
+    AttrTrafficClass, [IbCoreQuery], "ib_qp_attr", "ah_attr.grh.traffic_class";
+    AttrServiceLevel, [IbCoreQuery], "ib_qp_attr", "ah_attr.sl";
+    AttrPathFlags, [IbCoreQuery], "ib_qp_attr", "ah_attr.ah_flags";
+    AttrPathType, [IbCoreQuery], "ib_qp_attr", "ah_attr.type";
+    AttrPeerLid, [IbCoreQuery], "ib_qp_attr", "ah_attr.ib.dlid";
 }
 
 /// The offset of each [`Member`].
@@ -147,6 +166,39 @@ pub struct Record {
     pub peer_address: Address,
     pub comm: [u8; 19],
     pub device: [u8; 64],
+}
+
+/// Names a QP in the map of [`Queried`] ones.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct QpKey {
+    /// The start of its device's name, and at least one zero.
+    pub device: [u8; 28],
+    pub qp_num: u32,
+}
+
+/// What a driver has told the kernel of a QP, for a netlink dump that passes on little of it.
+#[derive(Clone, Copy, Debug, FromBytes, Immutable)]
+#[repr(C)]
+pub struct Queried {
+    pub peer_gid: [u8; 16],
+    pub peer_qp_num: u32,
+    pub access: u32,
+    /// Zero unless the path is InfiniBand's.
+    pub peer_lid: u16,
+    /// An `ib_mtu`.
+    pub path_mtu: u8,
+    pub max_rd_atomic: u8,
+    pub max_dest_rd_atomic: u8,
+    pub min_rnr_timer: u8,
+    pub timeout: u8,
+    pub retry_cnt: u8,
+    pub rnr_retry: u8,
+    pub gid_index: u8,
+    pub traffic_class: u8,
+    pub service_level: u8,
+    /// Whether the path has a global route, which is its GIDs and its traffic class.
+    pub is_global: u32,
 }
 
 /// The `ib_event_type`s that are errors, a bit for each.

@@ -10,6 +10,7 @@ use super::{Gates, dump, dump_command, set_up};
 pub fn register(suite: &mut Suite) {
     suite.test("dump_names_each_fault_that_left_its_evidence", on::EVERY_DEVICE, faults);
     suite.test("dump_names_the_request_that_a_paused_card_holds", on::CARD, paused_card);
+    suite.test("dump_has_the_peer_and_the_settings_of_a_qp", on::BOTH_KERNELS, settings);
     suite.test("dump_needs_no_root", on::CARD, without_root);
     suite.test("dump_of_a_ring_that_waits_for_a_rank_blames_no_card", on::CARD, stopped_rank);
 }
@@ -94,6 +95,23 @@ fn paused_card(t: &Test) {
     assert_eq!((&request["rkey"], &request["remote_address"]), (&rkey.into(), &address.into()));
     assert_eq!(qp["counters"]["send_window"], 20);
     assert!(!report.findings("stalled")[0]["summary"].as_str().unwrap().contains("does not poll"));
+}
+
+/// The values are those of perftest's options, and its own fixed ones.
+fn settings(t: &Test) {
+    let program = cmd!(
+        "stdbuf -oL ib_write_bw -d {} -F -x 1 -m 512 -u 17 --tclass 32 -t 2 -Q 1 -s 64 -D 200",
+        t.device()
+    );
+    let (server, client, relay) = t.pair(&program);
+    let [_server, mut client] = [server, client].map(|command| t.spawn(&command));
+    relay.release();
+    client.wait_for_output("#bytes");
+    let report = dump(t, &[client.pid()]);
+    let found = &report.only_ia()["eps"][0]["settings"];
+    let names = ["path_mtu_bytes", "timeout", "retry_cnt", "rnr_retry", "gid_index", "traffic_class"];
+    assert_eq!(names.map(|name| found[name].as_u64()), [512, 17, 7, 7, 1, 32].map(Some), "{found}");
+    assert_eq!([&found["gid"], &found["peer_gid"]], ["::ffff:192.0.2.1"; 2]);
 }
 
 fn without_root(t: &Test) {

@@ -1,4 +1,4 @@
-//! Reads the kernel's objects into records. All the `unsafe` of these probes is here.
+//! Reads the kernel's objects into records.
 
 use aya_ebpf::Global;
 use aya_ebpf::helpers::generated::{bpf_ktime_get_ns, bpf_probe_read_kernel, bpf_probe_read_kernel_str};
@@ -53,12 +53,14 @@ impl Pointer {
         unsafe { bpf_probe_read_kernel((&raw mut *value).cast(), size_of::<T>() as u32, self.0 as _) };
     }
 
-    fn copy_text_to<const N: usize>(self, text: &mut [u8; N]) {
+    /// Copies the string that is here.
+    pub fn copy_text_to<const N: usize>(self, text: &mut [u8; N]) {
         // SAFETY: the helper checks the source, and writes at most N bytes.
         unsafe { bpf_probe_read_kernel_str(text.as_mut_ptr().cast(), N as u32, self.0 as _) };
     }
 
-    fn member(self, member: Member) -> Self {
+    /// The address of a member.
+    pub fn member(self, member: Member) -> Self {
         Self(self.0 + offset(member))
     }
 

@@ -1,4 +1,4 @@
-//! The probes on the kernel's connection manager and on its asynchronous events.
+//! The probes on the kernel's connection manager, on its asynchronous events, and on its queries of QPs.
 //!
 //! Each describes its object and that object's owner, whichever task happens to run it, and bears the name of its
 //! function. All are kprobes, because a program on a module's tracepoint keeps that module from being unloaded.
@@ -7,6 +7,7 @@
 #![no_main]
 
 mod describe;
+mod query;
 
 use aya_ebpf::macros::kprobe;
 use aya_ebpf::programs::ProbeContext;

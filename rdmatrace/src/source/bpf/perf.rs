@@ -58,9 +58,10 @@ pub fn open_inherited_event(id: u64, tid: u32, lasts: Lasts) -> io::Result<Owned
     open(PERF_SAMPLE_READ as u64 | PERF_SAMPLE_TID as u64).or_else(|_| open(0))
 }
 
-/// Places a kprobe on `function`. `kind` is the kernel's number for such events. Its program runs on every CPU.
-pub fn open_kprobe(kind: u32, function: &CStr) -> io::Result<OwnedFd> {
-    open(kind, 0, ANY, 0, |attr| attr.__bindgen_anon_3.config1 = function.as_ptr() as u64)
+/// Places a kprobe on `function`, or on its return. `kind` is the kernel's number for such events. Its program runs on
+/// every CPU.
+pub fn open_kprobe(kind: u32, function: &CStr, is_on_return: bool) -> io::Result<OwnedFd> {
+    open(kind, is_on_return.into(), ANY, 0, |attr| attr.__bindgen_anon_3.config1 = function.as_ptr() as u64)
 }
 
 /// Has `event` run `program`.

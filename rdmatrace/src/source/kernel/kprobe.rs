@@ -29,9 +29,9 @@ impl Kprobes {
         Ok(Self { owner: sys::create_perf_event_array(most)?, count: 0, kind })
     }
 
-    /// Runs `program` at the start of `function`, which may be written `module:function`.
-    pub fn attach(&mut self, function: &str, program: BorrowedFd) -> Result<()> {
-        let event = perf::open_kprobe(self.kind, &CString::new(function)?)?;
+    /// Runs `program` at the start or the return of `function`, which may be written `module:function`.
+    pub fn attach(&mut self, function: &str, is_on_return: bool, program: BorrowedFd) -> Result<()> {
+        let event = perf::open_kprobe(self.kind, &CString::new(function)?, is_on_return)?;
         perf::set_program(&event, program)?;
         sys::update(self.owner.as_fd(), self.count.as_bytes(), event.as_raw_fd().as_bytes(), true)?;
         self.count += 1;

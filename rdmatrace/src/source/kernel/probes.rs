@@ -18,10 +18,15 @@ use crate::source::bpf::{Loaded, sys};
 use crate::source::btf::Btf;
 use crate::source::{capabilities, embedded};
 
-const MODULES: [(Module, &str); 4] =
-    [(IbCore, "ib_core"), (RdmaCm, "rdma_cm"), (IbCm, "ib_cm"), (IbUverbs, "ib_uverbs")];
+const MODULES: [(Module, &str); 5] = [
+    (IbCore, "ib_core"),
+    (RdmaCm, "rdma_cm"),
+    (IbCm, "ib_cm"),
+    (IbUverbs, "ib_uverbs"),
+    (IbCoreQuery, "ib_core"),
+];
 
-/// One function of the kernel, whose program has the same name.
+/// One function of the kernel, whose program has the same name. One that ends in `_return` is on its return.
 struct Probe {
     name: &'static str,
     /// The module that it is in, and any other whose structs the program reads.
@@ -58,6 +63,10 @@ const PROBES: &[Probe] = &[
         CmPassiveEst,
     ]),
 ];
+
+/// The probes that learn the settings of QPs. They feed no counter, so nothing is said if they are missing.
+const ON_QUERIES: [Probe; 2] =
+    [probe("ib_query_qp_return", &[IbCoreQuery], &[]), probe("ib_query_qp", &[IbCoreQuery], &[])];
 
 /// The probes that a QP's own connection counters need.
 const FOR_EPS: [&str; 3] = ["ib_post_send_mad", "rdma_disconnect", "cma_cm_event_handler"];
@@ -123,7 +132,7 @@ impl Probes {
         let lacking = capabilities::lacking(&[capabilities::BPF, capabilities::PERFMON]);
         ensure!(lacking.is_empty(), "that needs root, or {}", lacking.join(" and "));
         ensure!(Path::new("/sys/module/ib_core").exists(), "the kernel's RDMA modules are not loaded");
-        let kprobes = Kprobes::new(PROBES.len() as u32)?;
+        let kprobes = Kprobes::new((PROBES.len() + ON_QUERIES.len()) as u32)?;
         let mut offsets: Offsets = [0; MEMBERS.len()];
         let mut btf = Btf::open().ok().context("this kernel has no BTF")?;
         let located = MODULES.map(|module| locate(&mut btf, module, &mut offsets));
@@ -140,14 +149,14 @@ impl Probes {
         ];
         let object = Loaded::new(embedded::KERNEL, &globals)?;
         let mut probes = Self { object, kprobes, programs: Vec::new(), missing: Vec::new() };
-        for probe in PROBES {
+        for probe in PROBES.iter().chain(&ON_QUERIES) {
             let unlocated = probe.modules.iter().find_map(|module| located[*module as usize].as_ref().err());
             let reason = unlocated.map(ToString::to_string).or_else(|| {
                 let error = probes.place(probe).err()?;
                 log::debug!("cannot probe {}: {error:#}", probe.name);
                 Some(format!("{} cannot be probed", probe.name))
             });
-            probes.missing.extend(reason.map(|reason| (probe, reason)));
+            probes.missing.extend(reason.filter(|_| !probe.feeds.is_empty()).map(|reason| (probe, reason)));
         }
         Ok(probes)
     }
@@ -157,7 +166,8 @@ impl Probes {
         let (_, module) = MODULES[probe.modules[0] as usize];
         let prefix = if is_loaded(module) { format!("{module}:") } else { String::new() };
         let program = self.object.kernel_probe(probe.name, BPF_PROG_TYPE_KPROBE)?;
-        self.kprobes.attach(&(prefix + probe.name), program.as_fd())?;
+        let function = probe.name.trim_end_matches("_return");
+        self.kprobes.attach(&(prefix + function), function != probe.name, program.as_fd())?;
         self.programs.push(program);
         Ok(())
     }

@@ -9,6 +9,7 @@ mod missed;
 mod netlink;
 mod ports;
 mod queues;
+mod settings;
 #[cfg(test)]
 mod tests;
 
@@ -64,6 +65,7 @@ impl Merge {
         self.ports.frame(draft, seen.ports, last);
         self.queues.frame(draft, targets, seen.queues);
         self.netlink.frame(draft, targets, seen.dumps, last);
+        seen.kernel.queries.iter().for_each(|queries| settings::frame(draft, queries));
         self.kernel.frame(draft, targets, seen.kernel);
         self.gids.frame(draft);
     }

@@ -38,6 +38,7 @@ pub struct Tally {
     /// Whether it is proven that no request was missed, and whether each was decoded.
     is_whole: bool,
     is_sampled: bool,
+    latest_sample: Vec<Wqe>,
 }
 
 impl Tally {
@@ -50,6 +51,7 @@ impl Tally {
             requests: None,
             is_whole: true,
             is_sampled: false,
+            latest_sample: Vec::new(),
         }
     }
 
@@ -69,6 +71,15 @@ impl Tally {
         self.requests = advance.requests.map(|more| self.requests.unwrap_or(0) + more);
         self.unsampled =
             (self.unsampled.0 + advance.blocks, self.unsampled.1 + advance.requests.unwrap_or(0));
+        // A fast queue may go round while it is read. An estimate that waited for the next sample would lag without bound.
+        let stands_in = sample.is_empty() && self.is_sampled && self.unsampled.0 > 0;
+        let latest = std::mem::take(&mut self.latest_sample);
+        self.count(if stands_in { &latest } else { sample });
+        self.latest_sample = if self.is_sampled && !sample.is_empty() { sample.to_vec() } else { latest };
+    }
+
+    /// Has `sample` stand for all the requests that no sample has stood for.
+    fn count(&mut self, sample: &[Wqe]) {
         if sample.is_empty() {
             return;
         }

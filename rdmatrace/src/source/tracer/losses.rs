@@ -28,7 +28,8 @@ fn shared_losses(shared: &Shared, max_queues: usize, pid: Option<u32>, draft: &m
 pub fn in_kernel(kit: &mut Kit, draft: &mut Draft) {
     let globals = &kit.programs.globals;
     shared_losses(&globals.shared, MAX_QUEUES as usize, None, draft);
-    if globals.abandoned_calls.get() > kit.cut_calls {
+    let is_closing = kit.linker.is_closing();
+    if kit.cut_calls.leaves_some(globals.abandoned_calls.get(), is_closing) {
         super::abandoned(draft, None);
     }
     if globals.lost_calls.is_set() {

@@ -18,6 +18,7 @@ use rdmatrace_common::calls::Call;
 use rdmatrace_common::functions::{Function, Role};
 
 use self::budget::Budget;
+use self::shed::CutCalls;
 use self::tracee::Tracee;
 use super::arch::entry;
 use super::clock::monotonic_ns;
@@ -109,8 +110,7 @@ struct Kit {
     connections: Connections,
     cost: Cost,
     budget: Option<Budget>,
-    /// The most calls that were under way when their probes were shed, and so seem never to have returned.
-    cut_calls: u64,
+    cut_calls: CutCalls,
     gids: Gids,
 }
 
@@ -164,7 +164,7 @@ impl Tracer {
             connections: Connections::default(),
             cost: Cost::default(),
             budget: budget.map(|share| Budget::new(share, Instant::now())),
-            cut_calls: 0,
+            cut_calls: CutCalls::default(),
             gids: Gids::new("/sys".into()),
         };
         let (tracees, postponed, orphans_plan, fork_links) = Default::default();
@@ -420,12 +420,7 @@ impl Tracer {
                 None => Ok(()),
             },
         };
-        if let Some(budget) = &mut self.kit.budget {
-            budget.excuse(pid, self.kit.cost.of_control_call());
-            if matches!(function.role, Role::ModifyQp | Role::FirstUseQp | Role::FirstUseCq) {
-                budget.alert(Instant::now());
-            }
-        }
+        self.charge(pid, function.role);
         let has_waited = self.kit.holds.is_waiting(ticket);
         self.kit.holds.release(ticket);
         if ticket != 0 {

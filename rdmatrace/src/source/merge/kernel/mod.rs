@@ -55,7 +55,7 @@ impl Records {
         &mut self,
         draft: &mut Draft,
         targets: &mut Targets,
-        Observed { records, lost, new_sight }: Observed,
+        Observed { records, lost, new_sight, .. }: Observed,
     ) {
         for record in &records {
             let owner = owners::process(draft, targets, record)
