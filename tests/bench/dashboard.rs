@@ -47,7 +47,7 @@ pub fn run(t: &Test) {
         "rdmatrace-gen --qps {CONNECTIONS} --ops send --size 64 --depth 2 --rate 20000 --ready-file {ready}"
     ));
     t.wait_for("the generator", || std::fs::exists(&ready).unwrap());
-    let dashboard = cmd!("rdmatrace --pid {}", target.pid());
+    let dashboard = cmd!("rdmatrace --engine probe --pid {}", target.pid());
     println!(
         "{} QPs at 160x50; ms from the start or the key to the screen\n{:26}{:>8}{:>8}",
         2 * CONNECTIONS,

@@ -412,7 +412,7 @@ fn shares(t: &Test, tracer: Cmd) {
 }
 
 fn without_probes(t: &Test) {
-    let report = t.launch(cmd!("rdmatrace stat"), &cmd!("rdmatrace-gen --count 10")).finish();
+    let report = t.launch(cmd!("rdmatrace stat --engine probe"), &cmd!("rdmatrace-gen --count 10")).finish();
     report.assert_complete();
     let counters = &report.only_ia()["counters"];
     assert_eq!(

@@ -29,8 +29,10 @@ fn keys_a_resize_and_a_quit(t: &Test) {
     t.wait_for("the generator", || fs::exists(t.path("ready")).unwrap());
     let terminal = t.terminal(80, 24);
     let settings = terminal.settings();
-    let tracer =
-        terminal.spawn(&cmd!("rdmatrace --interval 100ms --ready-file counting --pid {}", target.pid()));
+    let tracer = terminal.spawn(&cmd!(
+        "rdmatrace --engine probe --interval 100ms --ready-file counting --pid {}",
+        target.pid()
+    ));
     for text in [&format!("rdmatrace-gen pid {}  mlx5_0", target.pid()), "Queue pairs (", "No finding", "RTS"]
     {
         terminal.wait_to_show(text);

@@ -203,14 +203,15 @@ impl Case {
     /// `tally` is what the program itself counted.
     fn check(&self, api: &str, ia: &Value, tally: &Value) {
         let whose = format!("{api} {}", self.arguments);
-        self.check_traffic(api, &format!("the totals of {whose}"), &ia["totals"]);
+        let is_late = list(&ia["eps"]).iter().any(|ep| ep["life"]["created_ns"].is_null());
+        self.check_traffic(api, &format!("the totals of {whose}"), &ia["totals"], is_late);
         if self.is_on_brief_qps {
             self.check_brief_qps(&whose, ia);
         } else {
             assert_eq!(list(&ia["eps"]).len(), 1, "the EPs of {whose}");
             let ep = ep(ia, tally["qp_num"].as_u64().unwrap());
             assert_eq!(ep["type"], "RC");
-            self.check_traffic(api, &format!("the QP of {whose}"), &ep["counters"]);
+            self.check_traffic(api, &format!("the QP of {whose}"), &ep["counters"], is_late);
         }
 
         let [polls, empty] = ["polls", "polls_empty"].map(|name| tally[name].as_u64().unwrap());
@@ -225,16 +226,16 @@ impl Case {
         assert_counters(&format!("the CQs of {whose}"), &ia["evd_totals"], expected);
     }
 
-    fn check_traffic(&self, api: &str, whose: &str, counters: &Value) {
+    fn check_traffic(&self, api: &str, whose: &str, counters: &Value, is_late: bool) {
         let mut polled = self.received.clone();
         polled.push(("send_completions", self.signaled));
         // After ibv_start_poll a completion's QP, kind and length may be unknown, but never wrong.
         polled.retain(|(name, _)| api == "classic" || counter(counters, name).is_some());
-        assert_traffic(
-            whose,
-            counters,
-            &[&self.posted[..], &polled, &[("post_signaled", self.signaled)]].concat(),
-        );
+        // Whether a QP that was there before us signals every request may never be proven, as when two threads share it.
+        if !is_late || counter(counters, "post_signaled").is_some() {
+            polled.push(("post_signaled", self.signaled));
+        }
+        assert_traffic(whose, counters, &[&self.posted[..], &polled].concat());
     }
 
     /// The nth wrote n bytes, and the first QP nothing. Their numbers and addresses may all be the same.

@@ -126,7 +126,7 @@ fn devices_come_and_go(t: &Test) {
 
 fn brief_qp(t: &Test) {
     let generator = cmd!("rdmatrace-gen --qps 1 --count 10 --gid-index 1");
-    let report = t.launch(cmd!("rdmatrace stat -i 1h"), &generator).finish();
+    let report = t.launch(cmd!("rdmatrace stat --engine probe -i 1h"), &generator).finish();
     let eps = list(&report.only_ia()["eps"]);
     assert_eq!(eps.len(), 2);
     for ep in eps {

@@ -27,7 +27,7 @@ fn shell(t: &Test, script: &str) -> String {
 fn jq(t: &Test) {
     let (file, ledger) = (t.path("piped.jsonl"), t.path("ledger.json"));
     let generator = cmd!("rdmatrace-gen --ops write --rate 4000 --count 2000 --ledger {ledger}");
-    let (ended, live) = t.launch(cmd!("rdmatrace record -i 20ms -o -"), &generator).wait();
+    let (ended, live) = t.launch(cmd!("rdmatrace record --engine probe -i 20ms -o -"), &generator).wait();
     fs::write(&file, ended.success().stdout).unwrap();
     assert_eq!(report(t, &file).0, live.0);
     let page = fs::read_to_string(t.repository_path("docs/formats.md")).unwrap();
@@ -111,13 +111,13 @@ fn two_ends(t: &Test) {
     let [near, far, ready, ledger] =
         ["near.jsonl.zst", "far.jsonl", "listening", "ledger.json"].map(|name| t.path(name));
     let listener = cmd!("rdmatrace-gen --listen 192.0.2.1:0 --ready-file {ready}");
-    let responder = t.launch(cmd!("rdmatrace record -i 200ms -o {far}"), &listener);
+    let responder = t.launch(cmd!("rdmatrace record --engine probe -i 200ms -o {far}"), &listener);
     let address = t.wait_for_value("the listener", || {
         fs::read_to_string(&ready).ok().filter(|text| text.ends_with('\n'))
     });
     let options = "--qps 3 --count 300 --rate 200 --fault recv-too-small --fault-after 300ms";
     let generator = cmd!("rdmatrace-gen --connect {address} {options} --ledger {ledger}");
-    let requester = t.launch(cmd!("rdmatrace record -i 200ms -o {near}"), &generator).finish();
+    let requester = t.launch(cmd!("rdmatrace record --engine probe -i 200ms -o {near}"), &generator).finish();
     let responder = responder.finish();
     assert_eq!((report(t, &near).0, report(t, &far).0), (requester.0, responder.0));
 

@@ -55,7 +55,7 @@ fn prometheus(t: &Test) {
     };
     // The shell keeps the run going when the two have exited.
     let script = format!("{} & {} & wait; echo both-ended; read", generator(0), generator(1));
-    let (command, address) = serve(t, &format!("--per-qp 3 --sysfs-root {}", sysfs(t, 1)));
+    let (command, address) = serve(t, &format!("--engine probe --per-qp 3 --sysfs-root {}", sysfs(t, 1)));
     let mut tracer = t.launch(command, &Cmd::shell(&script));
     let rules = t.repository_path("rdmatrace/deploy/alerts.yml");
     let scrapes = format!(

@@ -16,11 +16,11 @@ pub fn register(suite: &mut Suite) {
 }
 
 fn relative_lines_add_up(t: &Test) {
-    let stat = cmd!("rdmatrace stat --relative --interval 50ms");
+    let stat = cmd!("rdmatrace stat --engine probe --relative --interval 50ms");
     let (ended, _) =
         t.launch(stat, &cmd!("rdmatrace-gen --ops send --size 100 --count 600 --rate 1500")).wait();
     let text = ended.success().stdout;
-    let lines: Vec<&str> = text.lines().filter(|line| line.contains(" posts=")).collect();
+    let lines: Vec<&str> = text.lines().filter(|line| line.contains(" qps=")).collect();
     let (last, numbered) = lines.split_last().unwrap();
     let value = |line: &str, name| {
         line.split(' ').find_map(|word| word.strip_prefix(name)?.parse::<u64>().ok()).unwrap()
@@ -39,7 +39,7 @@ fn sigusr1_ends_a_window(t: &Test) {
     let mut target = t.spawn(&cmd!("verbs-edge classic unsignaled 100 10"));
     target.wait_for_output("ready");
     let other = t.spawn(&cmd!("sleep 1000"));
-    let stat = cmd!("rdmatrace stat --interval 1h --format dapl --match EP_POST_WRITE_DATA");
+    let stat = cmd!("rdmatrace stat --engine probe --interval 1h --format dapl --match EP_POST_WRITE_DATA");
     let mut tracer = t.attach(stat, &[target.pid(), other.pid()]);
     let line = format!(
         " {}:{:#x}: DCNT_EP_POST_WRITE_DATA = 6400 \n",

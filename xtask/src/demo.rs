@@ -13,7 +13,7 @@ use crate::vm::{Job, Kernel};
 /// there is a finding to read, and the script's arguments go to the tracer. The generator is launched, so that
 /// the finding can prove its cause.
 const SCRIPT: &str = r#"
-exec rdmatrace "$@" -- sh -c \
+exec rdmatrace --engine probe "$@" -- sh -c \
   'exec rdmatrace-gen --qps 3 --rate 300 --events --fault remote-access-overrun --fault-after 10s >/dev/null'
 "#;
 

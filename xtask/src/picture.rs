@@ -24,7 +24,7 @@ const FOREGROUND: &str = "#d8dee6";
 const SCRIPT: &str = r#"
 traffic='rdmatrace-gen --qps 3 --rate 300 --size 64-64KiB --events --fault peer-lost --fault-after 20s'
 TERM=xterm-256color NO_COLOR= script --quiet --log-out "$OUT/screen" \
-    --command "stty cols $1 rows $2; rdmatrace --interval 500ms --duration 36450ms -- $traffic" </dev/null >/dev/null
+    --command "stty cols $1 rows $2; rdmatrace --engine probe --interval 500ms --duration 36450ms -- $traffic" </dev/null >/dev/null
 "#;
 
 /// Runs the dashboard in the virtual machine, and draws its last frame.

@@ -11,6 +11,7 @@ pub fn register(suite: &mut Suite) {
         });
     }
     suite.test("posts_fit_the_ledger", on::NEW_KERNEL, |t| ledger(t, false, 2000));
+    suite.test("a_qp_that_is_made_anew_does_not_inherit_counts", on::CARD, churn);
     for transport in ["rc_mlx5", "dc_mlx5"] {
         suite.test(&format!("ucx_perftest::{transport}"), on::CARD, move |t| ucx(t, transport));
     }
@@ -50,6 +51,21 @@ fn ledger(t: &Test, is_65: bool, requests: u64) {
             let counters = &ep(traced, qp["qp_num"].as_u64().unwrap())["counters"];
             assert_eq!(counters["send_window"], 0);
         }
+    }
+}
+
+/// The stand-in card gives each new QP the number of the one before, and the allocator gives it the same address.
+fn churn(t: &Test) {
+    let generator = cmd!("rdmatrace-gen --count 4000 --rate 3000 --churn 100");
+    let probed = t.launch(cmd!("rdmatrace stat --engine probe --interval 50ms"), &generator).finish();
+    probed.assert_healthy();
+    for engine in ["queues", "auto --budget 0"] {
+        let report = t.launch(cmd!("rdmatrace stat --engine {engine} --interval 50ms"), &generator).finish();
+        assert!(
+            report.only_ia()["totals"]["posts"].is_null() && total(report.only_ia(), "posts") <= 4000,
+            "{engine}"
+        );
+        report.assert_no_alarm();
     }
 }
 

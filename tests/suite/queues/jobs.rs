@@ -66,8 +66,11 @@ fn trace(t: &Test, engine: Engine, start: Start, job: &Cmd, ranks: usize, gates:
 /// UCX makes its QPs as it needs them, and it takes a search to find them.
 fn wait_for_posts(tracer: &mut Tracer<'_>, pids: &[u32]) {
     let has_posts = |line: &str| {
-        let mut counts = line.split(' ').filter_map(|word| word.strip_prefix("posts="));
-        counts.any(|count| count.contains(|digit| ('1'..='9').contains(&digit)))
+        let counts = line.split(' ').filter_map(|word| word.strip_prefix("tx_bytes="));
+        // More than the datagrams of its set-up.
+        counts
+            .filter_map(|count| count.trim_start_matches(['≥', '~']).parse().ok())
+            .any(|bytes: u64| bytes > 10_000)
     };
     tracer.process.wait_until("the posts of every rank", |output| {
         pids.iter()
@@ -98,7 +101,8 @@ fn assert_bytes(report: &Report, payload: u64, overhead: f64) {
     for pid in report.rdma_pids() {
         let ia = report.ia(pid);
         let is_marked = |key: &str| NAMES.split(' ').any(|name| ia[key][name].is_u64());
-        let (least, slack) = match (is_marked("at_least"), is_marked("estimates")) {
+        let is_exact = NAMES.split(' ').all(|name| ia["totals"][name].is_u64());
+        let (least, slack) = match (!is_exact, is_marked("estimates")) {
             (true, false) => (0.0, 0.0),
             // How close an estimate comes depends on the machine, and is the benchmark's to say.
             (_, true) => (0.0, 1.0),

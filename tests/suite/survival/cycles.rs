@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use rdmatrace_tests::{Engine, Place, Process, Signal, Suite, Test, cmd, counter, on};
 
 use super::{
-    INLINE, PROBE, assert_writes, busy, descriptors, parked, proc_text, regions, status_kb, tally, unharmed,
-    writes_in,
+    INLINE, PROBE, assert_writes, busy, descriptors, least_writes_in, parked, proc_text, regions, status_kb,
+    tally, unharmed, writes_in,
 };
 
 const RESTLESS: &str = "churn reopen fork spawn --pause 2000";
@@ -172,5 +172,6 @@ fn launched(t: &Test, engine: Engine, option: &str) {
     let (ended, report) = tracer.wait();
     let output = ended.success().stdout;
     assert!(!output.contains("EINTR"), "a sleep was interrupted");
-    assert_eq!(writes_in(&report), Some(tally(&output)), "{}", report["health"]);
+    // Under `inline`, the child that uses its queues makes the count a lower bound.
+    assert_eq!(least_writes_in(&report), Some(tally(&output)), "{}", report["health"]);
 }

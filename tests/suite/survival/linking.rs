@@ -3,10 +3,11 @@
 use std::fs;
 use std::time::Duration;
 
-use rdmatrace_tests::{Cmd, ENGINES, Engine, Suite, Test, cmd, counter, on};
+use rdmatrace_tests::{Cmd, ENGINES, Engine, Suite, Test, best, cmd, counter, on};
 
 use super::{
-    PROBE, assert_owns_up, assert_writes, build, numbers_after, parked, proc_text, trace_to_end, writes_in,
+    PROBE, assert_owns_up, assert_writes, build, least_writes_in, numbers_after, parked, proc_text,
+    trace_to_end, writes_in,
 };
 
 const STATIC: &str = "-no-pie -Wl,-u,verbs_provider_mlx5 -l:libmlx5.a -l:libibverbs.a -lnl-route-3 -lnl-3";
@@ -86,7 +87,8 @@ fn loaded_late(t: &Test, engine: Engine) {
     target.wait_for_output("ready");
     tracer.wait_for_hooks(t.device());
     target.wait().success();
-    assert_writes(tracer.finish().only_ia(), 100);
+    // It set its queues up before the hooks were in, and nothing proves that it posted nothing then.
+    assert_eq!(least_writes_in(&tracer.finish()), Some(100));
 
     let mut tracer = t.launch(engine.stat(), &program);
     tracer.process.tell("load");
@@ -163,7 +165,7 @@ fn unwinding(t: &Test) {
         for report in
             [trace_to_end(t, engine, parked(t, &program)).1, t.launch(engine.stat(), &program).finish()]
         {
-            assert_eq!(writes_in(&report), Some(100), "under {engine}");
+            assert_eq!(least_writes_in(&report), Some(100), "under {engine}");
             if engine == PROBE {
                 assert_owns_up(&report, "unwound");
             }
@@ -179,12 +181,12 @@ fn throwing(t: &Test) {
     let pds = counter(&launched.only_ia()["counters"], "pd_live");
     assert_eq!(pds, Some(3), "the parent domain was never counted, so its end is not either");
     for report in [trace_to_end(t, PROBE, parked(t, &program)).1, launched] {
-        assert_eq!(writes_in(&report), Some(100));
+        assert_eq!(least_writes_in(&report), Some(100));
         assert_owns_up(&report, "unwound");
     }
 }
 
 fn interrupted(t: &Test) {
     let report = t.launch(PROBE.stat(), &build(t, "cc", "interrupted.c", "-libverbs")).finish();
-    assert_eq!(counter(&report.only_ia()["totals"], "post_recv"), Some(1));
+    assert_eq!(counter(&best(report.only_ia(), "totals"), "post_recv"), Some(1));
 }

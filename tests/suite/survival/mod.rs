@@ -12,7 +12,7 @@ mod transparency;
 
 use std::fs;
 
-use rdmatrace_tests::{Cmd, Engine, Process, Report, Suite, Test, assert_traffic, cmd, counter, list};
+use rdmatrace_tests::{Cmd, Engine, Process, Report, Suite, Test, assert_traffic, best, cmd, counter, list};
 use serde_json::Value;
 
 pub fn register(suite: &mut Suite) {
@@ -79,6 +79,12 @@ fn writes_in(report: &Report) -> Option<u64> {
     ias.map(|ia| counter(&ia["totals"], "post_write")).sum()
 }
 
+/// The same, where those may be only a lower bound.
+fn least_writes_in(report: &Report) -> Option<u64> {
+    let ias = list(&report["processes"]).iter().flat_map(|process| list(&process["ias"]));
+    ias.map(|ia| counter(&best(ia, "totals"), "post_write")).sum()
+}
+
 /// `ia` has this many writes of 64 bytes, and nothing else.
 #[track_caller]
 fn assert_writes(ia: &Value, writes: u64) {
@@ -89,7 +95,8 @@ fn assert_writes(ia: &Value, writes: u64) {
 #[track_caller]
 fn assert_exact_or_marked(report: &Report, writes: u64) {
     let (counted, health) = (writes_in(report), &report["health"]);
-    let is_marked = health["complete"] == false && counted <= Some(writes);
+    let is_marked =
+        health["complete"] == false && counted.is_none() && least_writes_in(report) <= Some(writes);
     assert!(counted == Some(writes) || is_marked, "{counted:?} of {writes} writes: {health}");
 }
 

@@ -4,6 +4,7 @@ mod accounting;
 mod calls;
 mod completions;
 mod context;
+mod crossings;
 mod describe;
 mod failures;
 mod leaks;

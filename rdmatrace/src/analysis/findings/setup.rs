@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::context::RuleContext;
+use super::crossings::{self, Crossings};
 use super::store::{FindingBuilder, FindingStore, Key, Kind};
 use super::{calls, describe};
 use crate::model::*;
@@ -24,7 +25,10 @@ struct Attempt {
 
 /// The failures that have not been made good, by their object and what was tried.
 #[derive(Clone, Debug, Default)]
-pub struct Attempts(BTreeMap<Key, Attempt>);
+pub struct Attempts {
+    failed: BTreeMap<Key, Attempt>,
+    crossings: Crossings,
+}
 
 /// Whether `event` is a failure or a success, and of what.
 fn attempt(context: &RuleContext, event: &Event) -> Option<(bool, Key)> {
@@ -42,10 +46,7 @@ fn attempt(context: &RuleContext, event: &Event) -> Option<(bool, Key)> {
             let has_failed =
                 matches!(connection.step, Rejected | TimedOut | AddressFailed | RouteFailed | Failed);
             (has_failed || connection.step == Established).then_some(())?;
-            (
-                has_failed,
-                Kind::ConnectFailed.on(context.world.process_of(id)?.id).about(&connection.peer_address),
-            )
+            (has_failed, crossings::key(context.world.process_of(id)?.id, connection))
         }
         _ => return None,
     })
@@ -55,7 +56,7 @@ impl Attempts {
     pub fn step(&mut self, context: &RuleContext, store: &mut FindingStore) {
         let mut touched = BTreeSet::new();
         for event in context.events {
-            if self.0.is_empty() && matches!(event.what, EventKind::QpState { .. }) {
+            if self.failed.is_empty() && matches!(event.what, EventKind::QpState { .. }) {
                 continue;
             }
             match attempt(context, event) {
@@ -64,7 +65,7 @@ impl Attempts {
                         if calls::is_memlock(context, event) { Kind::MemlockLimit } else { tried.kind };
                     let fresh =
                         || Attempt { first: Arc::new(event.clone()), key: tried, count: 0, latest_ns: 0 };
-                    let attempt = self.0.entry(tried).or_insert_with(fresh);
+                    let attempt = self.failed.entry(tried).or_insert_with(fresh);
                     if kind == Kind::MemlockLimit && attempt.key.kind != kind {
                         store.withdraw(attempt.key);
                         *attempt = Attempt { key: kind.on(tried.object), ..fresh() };
@@ -73,16 +74,21 @@ impl Attempts {
                     touched.insert(tried);
                 }
                 Some((false, tried)) => {
-                    self.0.remove(&tried).into_iter().for_each(|it| it.made_good(context, store, event))
+                    self.failed.remove(&tried).into_iter().for_each(|it| it.made_good(context, store, event))
                 }
                 None => {}
             }
+            let excused = self.crossings.follow(context, event).unwrap_or_default();
+            excused
+                .iter()
+                .filter_map(|tried| self.failed.remove(tried))
+                .for_each(|it| store.withdraw(it.key));
         }
-        let mut touched: Vec<&Attempt> = touched.iter().filter_map(|tried| self.0.get(tried)).collect();
+        let mut touched: Vec<&Attempt> = touched.iter().filter_map(|tried| self.failed.get(tried)).collect();
         touched.sort_by_key(|attempt| attempt.first.time_ns);
         touched.into_iter().for_each(|attempt| attempt.write(context, store));
-        while self.0.len() > ATTEMPTS_KEPT {
-            self.0.pop_first();
+        while self.failed.len() > ATTEMPTS_KEPT {
+            self.failed.pop_first();
         }
     }
 }

@@ -72,6 +72,15 @@ fn joined(ep: &Ep, calls: &EpActivity, facts: &QpFacts) -> EpActivity {
     activity
 }
 
+/// Puts the last `facts` of the EP `id` into the draft, where they outlast its listing.
+fn keep_last_word(draft: &mut Draft, id: Id, facts: &QpFacts) -> Option<()> {
+    let (ep, activity) = (draft.world.eps.get(&id)?, draft.world.activity.get_mut(&id)?);
+    if !ep.visible || ep.life.created_ns.is_none() {
+        *activity = Arc::new(joined(ep, activity, facts));
+    }
+    Some(())
+}
+
 /// The counters of a CQ, by the `calls` that were counted and by the `facts` of its ring.
 fn joined_cq(calls: &Evd, facts: &CqFacts) -> Evd {
     let mut counters = calls.counters;
@@ -102,7 +111,15 @@ impl Queues {
             }
         }
         self.has_baseline = true;
-        self.eps.retain(|id, _| draft.world.eps.contains_key(id));
+        let is_latest = |id: &Id| {
+            let ep = draft.world.eps.get(id);
+            ep.and_then(|ep| draft.ep(ep.ia, ep.qp_num)).is_some_and(|latest| latest.id == *id)
+        };
+        let replaced: Vec<(Id, QpFacts)> = self.eps.extract_if(.., |id, _| !is_latest(id)).collect();
+        for (id, mut facts) in replaced {
+            facts.counters.doubt(EpCounter::ALL);
+            keep_last_word(draft, id, &facts);
+        }
         self.evds.retain(|id, _| draft.world.evds.contains_key(id));
         self.note_gaps(draft);
     }
@@ -234,6 +251,19 @@ impl Queues {
             _ if may_wait && !facts.is_direct => return Some(facts),
             _ => draft.add_unseen_ep(Ep { ia, qp_num: facts.qp_num, kind: facts.kind, ..Ep::default() }),
         };
+        let created_ns =
+            draft.world.eps.get(&id)?.life.created_ns.filter(|_| self.are_calls_seen && !facts.is_direct);
+        match facts.read_ns.map(|read_ns| created_ns > Some(draft.moment(read_ns))) {
+            [_, true] => return None,
+            // Its counts and its error may be those of an earlier QP.
+            [true, false] => {
+                let is_level = |counter: &&EpCounter| matches!(counter, SendWindow | RecvDepth);
+                let counts = EpCounter::ALL.iter().filter(|counter| !is_level(counter));
+                counts.for_each(|counter| facts.counters.set(*counter, Known::UNKNOWN));
+                facts.error = None;
+            }
+            [false, false] => {}
+        }
         facts.waiting = facts.waiting.map(|(request, is_done)| (dated(draft, request), is_done));
         facts.open_requests.iter_mut().for_each(|request| *request = dated(draft, *request));
         facts.error = facts.error.map(|error| Failure {
@@ -251,12 +281,8 @@ impl Queues {
             self.eps.insert(id, facts);
             return None;
         }
-        // Its last word goes into the draft, where it outlasts the listing.
         self.eps.remove(&id);
-        let (ep, activity) = (draft.world.eps.get(&id)?, draft.world.activity.get_mut(&id)?);
-        if !ep.visible || ep.life.created_ns.is_none() {
-            *activity = Arc::new(joined(ep, activity, &facts));
-        }
+        keep_last_word(draft, id, &facts);
         self.end(draft, process, id, facts.is_direct);
         None
     }

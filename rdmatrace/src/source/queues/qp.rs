@@ -107,6 +107,7 @@ impl Qp {
         let Some(rings) = &mut self.rings else { return Some(0) };
         let advance = rings.advance(memory, hint)?;
         let before = self.latest.replace((advance, now_ns));
+        self.facts.read_ns = [if before.is_some() { self.facts.read_ns[0] } else { now_ns }, now_ns];
         let has_posted = advance.blocks != 0 || advance.requests > Some(0) || !advance.is_whole;
         let has_received = advance.receives.is_some_and(|it| it.posted.value != 0 || it.polled > Some(0));
         self.is_used |= has_posted || has_received;

@@ -20,7 +20,7 @@ use super::provider::mlx5::library::{self, Copy, Library};
 use super::provider::mlx5::ucx::{Shapes, VerbsQp};
 use super::provider::{Found, rxe};
 use super::set::QueueSet;
-use crate::source::paced::Rest;
+use crate::source::paced::{Rest, cpu_time};
 use crate::source::process::image::Images;
 use crate::source::process::memory::{Memory, device_name, file_name};
 use crate::source::process::scan::{self, Scan};
@@ -57,6 +57,7 @@ struct Context {
 struct Pass {
     scan: Scan,
     shapes: Shapes,
+    /// The processor time so far.
     took: Duration,
 }
 
@@ -181,18 +182,19 @@ impl Search {
     /// Scans a little more.
     pub fn scan_on(&mut self, memory: &Memory, queues: &mut QueueSet) {
         let Some(mut pass) = self.pass.take() else { return };
-        let (began, may_have_ucx) =
-            (Instant::now(), memory.code().filter_map(file_name).any(|name| name.starts_with("libuct")));
-        let scan::Found { contexts, qps } = pass.scan.advance(memory, began + SLICE, |start, words| {
-            if may_have_ucx {
-                pass.shapes.search(memory, start, words);
-            }
-        });
+        let (cpu_before, may_have_ucx) =
+            (cpu_time(), memory.code().filter_map(file_name).any(|name| name.starts_with("libuct")));
+        let scan::Found { contexts, qps } =
+            pass.scan.advance(memory, Instant::now() + SLICE, |start, words| {
+                if may_have_ucx {
+                    pass.shapes.search(memory, start, words);
+                }
+            });
         for address in contexts {
             self.open(memory, address);
         }
         self.add_rxe(memory, queues, &qps);
-        pass.took += began.elapsed();
+        pass.took += cpu_time().saturating_sub(cpu_before);
         let has_rxe = self.contexts.values().any(|context| matches!(context.provider, Provider::Rxe));
         if !pass.scan.is_finished() && (pass.scan.lacks_a_context() || has_rxe || self.has_ucx(memory)) {
             self.pass = Some(pass);

@@ -72,6 +72,25 @@ fn a_rejected_connection_stands_until_that_peer_accepts() {
     lab.event(ep_id(1), step(ConnectionStep::Established, 9, None)).pass(MS);
     lab.finds("connect-failed", &["QP 256", "192.0.2.2:4420", "nobody listens"]);
     lab.event(ep_id(1), step(ConnectionStep::Established, 4420, None)).exit().quiet();
+
+    // Requests that cross: the peer refuses ours, before or after we have accepted its own.
+    let [asked, accepted, refused] = [
+        (ConnectionStep::RequestReceived, 9, None),
+        (ConnectionStep::Established, 9, None),
+        (ConnectionStep::Rejected, 4420, Some(28)),
+    ];
+    for (steps, findings) in [
+        (vec![asked, accepted, refused], 0),
+        (vec![refused, asked, accepted], 0),
+        (vec![asked, refused], 1),
+        (vec![accepted, refused], 1),
+    ] {
+        let mut lab = Lab::new(1);
+        steps
+            .into_iter()
+            .for_each(|(what, port, code)| _ = lab.event(ep_id(0), step(what, port, code)).pass(MS));
+        assert_eq!(lab.exit().live.findings().len(), findings);
+    }
 }
 
 #[test]
