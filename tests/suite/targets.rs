@@ -27,6 +27,7 @@ pub fn register(suite: &mut Suite) {
         .each_engine("complete_is_never_wrong_on_a_loaded_machine", on::CARD, outrun_often)
         .long(Duration::from_secs(3600));
     suite.each_engine("a_shared_extended_cq_is_exact_and_its_qps_are_never_wrong", on::CARD, shared_cq);
+    suite.each_engine("brief_processes_keep_their_counts_while_others_start", on::CARD, brief_processes);
     suite.test("the_exit_status_is_the_commands", on::HOST, exit_status);
     suite.test("under_sudo_the_command_runs_as_the_caller", on::HOST, under_sudo);
 }
@@ -131,6 +132,19 @@ fn outrun(t: &Test, engine: Engine, delay_s: &str) {
 fn outrun_often(t: &Test, engine: Engine) {
     let (_load, mut random) = (t.spawn(&Cmd::shell("while true; do :; done")), fastrand::Rng::with_seed(1));
     (0..500).for_each(|_| outrun(t, engine, &format!("0.00{}", random.u8(..10))));
+}
+
+/// Each exits while the tracer is still busy with the calls of the next ones.
+fn brief_processes(t: &Test, engine: Engine) {
+    let script = Cmd::shell("seq 60 | xargs -P8 -I{} verbs-loop post 10");
+    let report = t.launch(engine.stat(), &script).finish();
+    let writes = report.rdma_pids().into_iter().map(|pid| counter(&report.ia(pid)["totals"], "post_write"));
+    assert_eq!(Vec::from_iter(writes), [Some(10); 60], "{}", report["health"]);
+    assert!(
+        list(&report["health"]["gaps"]).iter().all(|gap| gap["id"] != "queues-unread"),
+        "{}",
+        report["health"]
+    );
 }
 
 /// Four QPs share a CQ and a wr_id, and the program reads no field of its completions.

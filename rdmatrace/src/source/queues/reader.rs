@@ -25,7 +25,8 @@ const REST_PER_SLICE: u32 = 20;
 /// See the module.
 pub struct Reader {
     pid: u32,
-    memory: Result<Memory, String>,
+    /// An error says why it cannot be read, unless that is because it has gone.
+    memory: Result<Memory, Option<String>>,
     search: Search,
     queues: QueueSet,
     /// Until when its first search is in a hurry; none once that is over.
@@ -36,15 +37,15 @@ pub struct Reader {
     look_rest: Rest,
 }
 
-fn open(pid: u32) -> Result<Memory, String> {
+fn open(pid: u32) -> Result<Memory, Option<String>> {
     let opened = Memory::open(pid).map(|mut memory| {
         memory.opens_by_name = true;
         memory
     });
     opened.map_err(|error| {
-        format!(
-            "does not let us read its memory ({error}); run as root, or as its user where ptrace is allowed"
-        )
+        (!matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH))).then(|| {
+            format!("does not let us read its memory ({error}); run as root, or as its user where ptrace is allowed")
+        })
     })
 }
 
@@ -160,6 +161,7 @@ impl Reader {
                 .memory
                 .as_ref()
                 .err()
+                .and_then(Option::as_ref)
                 .or(self.search.failure.as_ref())
                 .filter(|_| !is_over)
                 .cloned(),

@@ -38,7 +38,11 @@ fn join(objects: &mut Objects, draft: &mut Draft, identity: &Identity) -> Option
         .filter(|queue| queue.destroyed_ns.is_none_or(|destroyed_ns| destroyed_ns >= born_ns));
     let reading = match known {
         Some(reading) => reading,
-        None if born_ns > objects.answered_ns && queue.is_none_or(|queue| queue.destroyed_ns.is_none()) => {
+        // Every call of a process that has gone is answered, and its slots get no further reading.
+        None if born_ns > objects.answered_ns
+            && !objects.is_gone
+            && queue.is_none_or(|queue| queue.destroyed_ns.is_none()) =>
+        {
             return None;
         }
         None if queue.is_none()
