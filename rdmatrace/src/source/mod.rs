@@ -1,6 +1,7 @@
 //! Everything that reads the live system, and the sampler that turns it into frames.
 
 mod arch;
+mod attributes;
 pub mod bpf;
 pub mod btf;
 mod capabilities;

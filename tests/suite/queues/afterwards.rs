@@ -11,6 +11,7 @@ pub fn register(suite: &mut Suite) {
     suite.test("dump_names_each_fault_that_left_its_evidence", on::EVERY_DEVICE, faults);
     suite.test("dump_names_the_request_that_a_paused_card_holds", on::CARD, paused_card);
     suite.test("dump_has_the_peer_and_the_settings_of_a_qp", on::BOTH_KERNELS, settings);
+    suite.test("dump_passes_over_the_copies_in_a_forked_child", on::CARD, forked_child);
     suite.test("dump_needs_no_root", on::CARD, without_root);
     suite.test("dump_of_a_ring_that_waits_for_a_rank_blames_no_card", on::CARD, stopped_rank);
 }
@@ -112,6 +113,16 @@ fn settings(t: &Test) {
     let names = ["path_mtu_bytes", "timeout", "retry_cnt", "rnr_retry", "gid_index", "traffic_class"];
     assert_eq!(names.map(|name| found[name].as_u64()), [512, 17, 7, 7, 1, 32].map(Some), "{found}");
     assert_eq!([&found["gid"], &found["peer_gid"]], ["::ffff:192.0.2.1"; 2]);
+}
+
+/// As a data loader is forked from a rank.
+fn forked_child(t: &Test) {
+    let (program, source) = (t.path("forking"), t.repository_path("tests/workloads/foreign/forking.c"));
+    t.run(&cmd!("cc -o {program}").arg(source.display()).arg("-libverbs")).success();
+    let mut parent = t.spawn(&cmd!("{program}"));
+    parent.wait_for_output("\n");
+    let report = dump(t, &[parent.pid(), parent.output.stdout().trim().parse().unwrap()]);
+    assert_eq!((report.rdma_pids(), list(&report.only_ia()["eps"]).len()), (vec![parent.pid()], 1));
 }
 
 fn without_root(t: &Test) {

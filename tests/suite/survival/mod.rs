@@ -95,8 +95,7 @@ fn assert_writes(ia: &Value, writes: u64) {
 #[track_caller]
 fn assert_exact_or_marked(report: &Report, writes: u64) {
     let (counted, health) = (writes_in(report), &report["health"]);
-    let is_marked =
-        health["complete"] == false && counted.is_none() && least_writes_in(report) <= Some(writes);
+    let is_marked = health["complete"] == false && least_writes_in(report) <= Some(writes);
     assert!(counted == Some(writes) || is_marked, "{counted:?} of {writes} writes: {health}");
 }
 

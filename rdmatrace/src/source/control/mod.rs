@@ -15,6 +15,7 @@ use rdmatrace_common::verbs;
 use self::arguments::{Registered, view};
 use self::connections::Connections;
 use self::objects::Objects;
+use super::attributes::apply_attributes;
 use super::draft::{Draft, edit};
 use super::merge::gids::Gids;
 use super::process::memory::{Memory, device_name};
@@ -166,7 +167,7 @@ fn modify(
     // Another thread can poll the flushes that this call causes before it returns.
     let time_ns = draft.moment(call.entered_ns);
     let ep = edit(&mut draft.world.eps, id)?;
-    arguments::apply_attributes(&mut ep.settings, &attr, mask);
+    apply_attributes(&mut ep.settings, &attr, mask);
     let state = (mask & verbs::attr::STATE != 0).then_some(QpState::from(attr.qp_state))?;
     let closes = matches!(state, QpState::Err | QpState::Reset);
     match state {

@@ -7,7 +7,7 @@ use rdmatrace_common::verbs::{self, attr};
 use zerocopy::FromZeros;
 
 use crate::model::{Ep, QpState, QpType, World};
-use crate::source::control::arguments::apply_attributes;
+use crate::source::attributes::apply_attributes;
 use crate::source::draft::Draft;
 use crate::source::kernel::Queries;
 

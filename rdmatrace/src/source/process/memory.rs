@@ -10,7 +10,7 @@ use std::path::PathBuf;
 
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
-use procfs::process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps};
+use procfs::process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps, Stat};
 use procfs::{FromRead, ProcError};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -110,6 +110,15 @@ impl Memory {
             files: RefCell::default(),
             opens_by_name: false,
         })
+    }
+
+    /// Whether its parent has the very same open file at `fd`, as after a fork.
+    pub fn has_inherited(&self, fd: u32) -> bool {
+        const KCMP_FILE: libc::c_long = 0;
+        let Some(parent) = proc_file::<Stat>(self.pid, "stat").map(|stat| stat.ppid) else { return false };
+        let [pid, parent, fd] = [self.pid.into(), parent.into(), libc::c_long::from(fd)];
+        // SAFETY: with this type it takes only numbers.
+        unsafe { libc::syscall(libc::SYS_kcmp, pid, parent, KCMP_FILE, fd, fd) == 0 }
     }
 
     /// The path of an entry in the process's /proc folder.

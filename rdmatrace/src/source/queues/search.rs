@@ -68,6 +68,8 @@ pub struct Search {
     verbs_qps: HashMap<u64, VerbsQp>,
     /// The ring of each CQ of the verbs, by its address.
     verbs_cqs: HashMap<u64, u64>,
+    /// Of each descriptor of a device, whether its parent had it too when it was first seen.
+    is_inherited: BTreeMap<u32, bool>,
     pass: Option<Pass>,
     /// The descriptors and the rings of Soft-RoCE that the latest scan began with.
     scanned: (BTreeSet<u32>, Vec<(u64, u64)>),
@@ -93,6 +95,7 @@ impl Search {
             contexts,
             verbs_qps,
             verbs_cqs,
+            is_inherited: BTreeMap::new(),
             pass: None,
             scanned,
             is_behind: true,
@@ -135,7 +138,10 @@ impl Search {
 
     /// Looks at what the process has open now, and begins a scan if one is needed and may be afforded.
     pub fn look(&mut self, memory: &mut Memory, queues: &mut QueueSet) {
-        let fds = memory.device_fds();
+        let mut fds = memory.device_fds();
+        self.is_inherited.retain(|fd, _| fds.contains(fd));
+        // A forked child has a copy of its parent's queues, which stands still and is not its own.
+        fds.retain(|fd| !*self.is_inherited.entry(*fd).or_insert_with(|| memory.has_inherited(*fd)));
         if fds.is_empty() && self.contexts.is_empty() {
             (self.is_behind, self.finds_new, queues.has_met_stranger) = (false, true, false);
             return;
@@ -257,7 +263,7 @@ impl Search {
         let (Some(poll_cq), Some(file), Some(fd), Some(name), false) = (
             poll_cq,
             file,
-            scan::context_fd(memory, address),
+            scan::context_fd(memory, address).filter(|fd| self.is_inherited.get(fd) != Some(&true)),
             memory.device_name(address),
             self.contexts.contains_key(&address),
         ) else {

@@ -51,12 +51,13 @@ impl Tracer {
         }
         let mut spent: HashMap<u32, HashMap<u32, Duration>> = HashMap::new();
         self.kit.cost.for_each_thread(&self.kit.programs, |pid, tid, time| {
-            if self.tracees.get(&pid).is_some_and(|tracee| tracee.may_shed()) {
+            if self.tracees.get(&pid).is_some_and(|tracee| !tracee.is_shed()) {
                 spent.entry(pid).or_default().insert(tid, time);
             }
         });
         let threads: HashMap<u32, usize> = spent.iter().map(|(pid, threads)| (*pid, threads.len())).collect();
         let overdrawn = self.kit.budget.as_mut().map_or_else(Vec::new, |budget| budget.look(now, spent));
+        let overdrawn: Vec<u32> = overdrawn.into_iter().filter(|pid| self.tracees[pid].may_shed()).collect();
         for pid in &overdrawn {
             log::debug!("process {pid} is over its budget");
             self.kit.cut_calls.threads += threads[pid] as u64;
