@@ -133,7 +133,9 @@ impl Queues {
             else {
                 continue;
             };
+            // The queue of a destroyed QP may already have been its successor's.
             if ep.visible
+                && ep.life.destroyed_ns.is_none()
                 && counted.is_some_and(|counted| counted < posted)
                 && !draft.world.health.has(GapKind::PostsUnseen, Some(pid))
             {
@@ -254,6 +256,12 @@ impl Queues {
         let created_ns =
             draft.world.eps.get(&id)?.life.created_ns.filter(|_| self.are_calls_seen && !facts.is_direct);
         match facts.read_ns.map(|read_ns| created_ns > Some(draft.moment(read_ns))) {
+            [false, _] => {}
+            _ if !draft
+                .world
+                .eps
+                .values()
+                .any(|ep| (ep.ia, ep.qp_num) == (ia, facts.qp_num) && ep.id != id) => {}
             [_, true] => return None,
             // Its counts and its error may be those of an earlier QP.
             [true, false] => {
@@ -262,7 +270,6 @@ impl Queues {
                 counts.for_each(|counter| facts.counters.set(*counter, Known::UNKNOWN));
                 facts.error = None;
             }
-            [false, false] => {}
         }
         facts.waiting = facts.waiting.map(|(request, is_done)| (dated(draft, request), is_done));
         facts.open_requests.iter_mut().for_each(|request| *request = dated(draft, *request));

@@ -23,7 +23,7 @@ pub struct QpFacts {
     /// Whether the program writes its ring itself, with no verbs call.
     pub is_direct: bool,
     pub is_gone: bool,
-    /// When it was first and last read. A QP that is made anew with the same number, at the same address, seems to go on.
+    /// When it was sought, and last read. A QP that is made anew with the same number, at the same address, seems to go on.
     pub read_ns: [u64; 2],
     /// Since counting began.
     pub counters: EpValues,

@@ -50,9 +50,10 @@ pub struct Qp {
 }
 
 impl Qp {
-    /// If it `is_new`, it counts from its creation; else from its first reading.
-    pub fn new(found: FoundQp, device: Device, is_new: bool) -> Self {
+    /// If it `is_new`, it counts from its creation; else from its first reading. It was found after `sought_ns`.
+    pub fn new(found: FoundQp, device: Device, is_new: bool, sought_ns: u64) -> Self {
         let mut qp = Self::of_receives(device, found.qp_num, found.kind, found.cqs);
+        qp.facts.read_ns = [sought_ns; 2];
         qp.is_ucx = found.rings.is_direct();
         (qp.rings, qp.facts.queues[2], qp.lacks_base) = (Some(found.rings), found.srq, !is_new);
         qp
@@ -107,7 +108,7 @@ impl Qp {
         let Some(rings) = &mut self.rings else { return Some(0) };
         let advance = rings.advance(memory, hint)?;
         let before = self.latest.replace((advance, now_ns));
-        self.facts.read_ns = [if before.is_some() { self.facts.read_ns[0] } else { now_ns }, now_ns];
+        self.facts.read_ns[1] = now_ns;
         let has_posted = advance.blocks != 0 || advance.requests > Some(0) || !advance.is_whole;
         let has_received = advance.receives.is_some_and(|it| it.posted.value != 0 || it.polled > Some(0));
         self.is_used |= has_posted || has_received;

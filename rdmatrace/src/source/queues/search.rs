@@ -20,6 +20,7 @@ use super::provider::mlx5::library::{self, Copy, Library};
 use super::provider::mlx5::ucx::{Shapes, VerbsQp};
 use super::provider::{Found, rxe};
 use super::set::QueueSet;
+use crate::source::clock::monotonic_ns;
 use crate::source::paced::{Rest, cpu_time};
 use crate::source::process::image::Images;
 use crate::source::process::memory::{Memory, device_name, file_name};
@@ -190,6 +191,7 @@ impl Search {
         let Some(mut pass) = self.pass.take() else { return };
         let (cpu_before, may_have_ucx) =
             (cpu_time(), memory.code().filter_map(file_name).any(|name| name.starts_with("libuct")));
+        queues.sought_ns = monotonic_ns();
         let scan::Found { contexts, qps } =
             pass.scan.advance(memory, Instant::now() + SLICE, |start, words| {
                 if may_have_ucx {
@@ -324,6 +326,7 @@ impl Search {
 
     /// Brings the QPs of libmlx5 up to date.
     fn read_tables(&mut self, memory: &Memory, queues: &mut QueueSet) {
+        queues.sought_ns = monotonic_ns();
         let (copy, mut found) = (Copy::of(memory), Found::default());
         self.verbs_cqs.retain(|_, buffer| queues.has_cq(*buffer));
         for (address, Context { device, provider, qps, .. }) in &mut self.contexts {

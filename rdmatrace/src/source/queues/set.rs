@@ -31,6 +31,8 @@ pub struct QueueSet {
     cqs: HashMap<u64, (usize, Cq)>,
     /// By address, each with what was last told of it.
     srqs: HashMap<u64, (Box<dyn SrqRing>, SrqFacts, bool)>,
+    /// When the search began whose finds are being added.
+    pub sought_ns: u64,
     /// How many queues moved at the reading before.
     busy: u64,
     /// When a QP that UCX drives last moved.
@@ -90,7 +92,7 @@ impl QueueSet {
                     }
                     self.cqs.entry(*buffer).and_modify(|(_, cq)| cq.is_in_use = true);
                 }
-                let mut qp = Qp::new(qp, device, are_new);
+                let mut qp = Qp::new(qp, device, are_new, self.sought_ns);
                 if let Some(known) = self.qps.remove(&key).filter(|known| !known.has_rings()) {
                     qp.tally = known.tally;
                 }
