@@ -115,7 +115,10 @@ fn devices_come_and_go(t: &Test) {
     t.run(&Cmd::shell(add)).success();
     tracer.process.wait_for_output("rxe7/1 ACTIVE");
     t.run(&cmd!("ip link set eth7 down")).success();
-    tracer.process.wait_for_output("rxe7/1 DOWN");
+    // It may have been seen down before it was first active, too.
+    tracer.process.wait_until("the fall", |output| {
+        output.stdout().split_once("rxe7/1 ACTIVE").is_some_and(|(_, later)| later.contains("rxe7/1 DOWN"))
+    });
     t.run(&Cmd::shell("rdma link delete rxe7 && ip link delete eth7")).success();
     t.wait_for("the device to go", || fs::metadata("/sys/class/infiniband/rxe7").is_err());
     let report = tracer.interrupt();
