@@ -375,7 +375,7 @@ impl Tracer {
                 if self.answer_postponed(draft, targets, None) {
                     continue;
                 }
-                break;
+                return self.tracees.values_mut().for_each(|tracee| tracee.objects.answered_ns = began_ns);
             };
             self.has_backlog = call.header.time_ns > began_ns + DRAIN_NS;
             let Some(function) = Function::from_code(call.header.code as u16) else { continue };
@@ -386,7 +386,6 @@ impl Tracer {
             }
         }
         while self.answer_postponed(draft, targets, None) {}
-        self.tracees.values_mut().for_each(|tracee| tracee.objects.answered_ns = began_ns);
     }
 
     /// Answers the most urgent of the calls that were put off, of process `pid` if given. False if there is none.
